@@ -1,0 +1,89 @@
+//! The handle to allocated memory, and what a walk says of each block.
+
+use crate::{Mark, Name};
+use core::sync::atomic::{AtomicU32, Ordering};
+
+/// Allocated memory. It can't be copied, and is given back once.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use = "a dropped block stays allocated"]
+pub struct Block {
+    pub(crate) address: u64,
+    pub(crate) size: u64,
+    pub(crate) ticket: Ticket,
+}
+
+impl Block {
+    /// The first byte's address.
+    #[inline]
+    pub const fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The bytes handed out: those requested, rounded up.
+    #[inline]
+    pub const fn size(&self) -> u64 {
+        self.size
+    }
+}
+
+/// Finds a block in its allocator's bookkeeping, and proves that it is the one meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    pub owner: Owner,
+    pub slot: u32,
+    /// Differs each time that the slot is handed out.
+    pub serial: u64,
+}
+
+/// Tells one allocator's blocks from another's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Owner(pub u32);
+
+impl Owner {
+    /// What a `const`-built allocator has until it first gets memory.
+    pub const UNSET: Self = Self(0);
+
+    /// Gives an unset owner a number of its own.
+    pub fn claim(&mut self) {
+        // Only uniqueness matters, so this orders nothing and loom need not see it.
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        while *self == Self::UNSET {
+            self.0 = NEXT.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+/// An index into a pool's table of tags; 0 is untagged.
+pub(crate) type TagId = u32;
+
+/// One block, as a walk reports it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BlockInfo {
+    /// The first byte's address.
+    pub address: u64,
+    /// Its length in bytes.
+    pub size: u64,
+    /// What it is used for.
+    pub state: BlockState,
+}
+
+/// Whether a block is handed out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BlockState {
+    /// Handed out.
+    #[non_exhaustive]
+    Live {
+        /// The bytes that were asked for.
+        requested_bytes: u64,
+        /// The request's tag. Only pools keep tags.
+        tag: Option<Name>,
+    },
+    /// Held, and not handed out.
+    #[non_exhaustive]
+    Free {
+        /// The work that used it last.
+        mark: Mark,
+    },
+}

@@ -1,0 +1,39 @@
+//! The `no_std` core of stowmem, a device-memory allocator.
+//!
+//! A *placement* does arithmetic on addresses and never touches the memory. A
+//! [`Backend`] gets and returns memory. A *pool* joins the two, and adds limits
+//! and statistics. Most programs with threads and streams want the `stowmem`
+//! crate, which is built on this one.
+
+#![no_std]
+#![deny(unsafe_code)]
+
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
+pub mod backend;
+mod block;
+mod error;
+mod mark;
+mod name;
+mod placement;
+mod request;
+mod storage;
+
+pub use backend::Backend;
+pub use block::{Block, BlockInfo, BlockState};
+pub use error::{BackendError, BackendErrorKind, Corruption, Error, Rejected};
+pub use mark::{Mark, Progress, Timeline};
+pub use name::Name;
+pub use placement::Placement;
+pub use request::Request;
+#[cfg(feature = "alloc")]
+pub use storage::Growing;
+pub use storage::{Fixed, Storage};
+
+/// 1,024 bytes.
+pub const KIB: u64 = 1 << 10;
+/// 1,024 KiB.
+pub const MIB: u64 = 1 << 20;
+/// 1,024 MiB.
+pub const GIB: u64 = 1 << 30;

@@ -1,0 +1,92 @@
+//! The seam between a placement and the pool that feeds it.
+
+use crate::backend::{Backend, Chunk, Region};
+use crate::block::TagId;
+use crate::{Block, BlockInfo, Corruption, Error, Mark, Progress, Request};
+
+/// A way of placing blocks that a pool can join to a backend.
+pub trait Placement: Place {}
+
+/// What a pool needs of a placement. Not nameable outside the crate, which
+/// seals [`Placement`].
+pub trait Place {
+    /// Checks a request, and gives the size of the block that would serve it.
+    fn size_for(&self, request: &Request<'_>) -> Result<u64, Error>;
+
+    /// The fast path: serves a checked request of `size` bytes from memory that
+    /// its timeline can use at once, or gives up.
+    fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block>;
+
+    /// Tries everything else, short of blocking.
+    fn take_slowly(
+        &mut self,
+        request: &Request<'_>,
+        size: u64,
+        tag: TagId,
+        supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
+    ) -> Result<Block, Error>;
+
+    /// Takes a block back, once the caller has given up its handle for good if
+    /// this succeeds. Fails only for a stale or foreign block.
+    fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error>;
+
+    /// Gives idle memory back until the pool holds at most `target_bytes`, or none is left.
+    fn trim(
+        &mut self,
+        target_bytes: u64,
+        supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
+    ) -> Result<(), Error>;
+
+    /// Gives all memory back, live or not. The pool is being dropped.
+    fn release_all(&mut self, supply: &mut dyn Supply);
+
+    /// Visits every block, with its tag's index in place of the tag.
+    fn walk_blocks(&self, visit: &mut dyn FnMut(BlockInfo, TagId));
+
+    /// Checks every invariant, and gives the bytes held from the supply.
+    fn check_held(&self) -> Result<u64, Corruption>;
+
+    /// The bytes that the bookkeeping occupies.
+    fn bookkeeping_bytes(&self) -> usize;
+}
+
+/// What the accounts need to know of a block that came back.
+#[derive(Clone, Copy, Debug)]
+pub struct Freed {
+    pub requested_bytes: u64,
+    pub tag: TagId,
+}
+
+/// A backend behind a pool's limit and accounts. Memory comes and goes through
+/// here, so that it is counted; other calls go to [`Supply::backend`].
+///
+/// The placement keeps the backend's safety rules: it gives back only what it
+/// got here, once, with no live block in it.
+pub trait Supply {
+    fn backend(&self) -> &dyn Backend;
+
+    /// The bytes held from the backend now.
+    fn held_bytes(&self) -> u64;
+
+    /// The most bytes that the limits on held memory would allow on top of
+    /// those held now; `u64::MAX` with no limit.
+    fn headroom_bytes(&self) -> u64;
+
+    /// The most bytes that were ever handed out at once. Never reset.
+    fn live_peak_bytes(&self) -> u64;
+
+    /// The bytes handed out now.
+    fn live_bytes(&self) -> u64;
+
+    fn acquire(&mut self, request: Request<'_>) -> Result<Region, Error>;
+
+    /// On failure the region is still held.
+    fn release(&mut self, region: Region) -> Result<(), Error>;
+
+    fn create_chunk(&mut self, size: u64) -> Result<Chunk, Error>;
+
+    /// On failure the chunk is still held.
+    fn destroy_chunk(&mut self, chunk: Chunk) -> Result<(), Error>;
+}
