@@ -1,0 +1,259 @@
+//! Opening a device.
+
+use crate::context::Context;
+use crate::driver::{
+    Access, Driver, Failure, PEER_ACCESS_ALREADY_ENABLED, Properties, output, unavailable,
+};
+use crate::pinned::Pinned;
+use crate::streams::new_stream;
+use std::ffi::CStr;
+use std::fmt;
+use std::sync::Arc;
+use stowmem_core::Error;
+
+const HAS_VIRTUAL_MEMORY: u32 = 102;
+const HAS_MEMORY_POOLS: u32 = 115;
+
+/// Which of the driver's allocators supplies the memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Virtual memory, so that a heap can move idle pages to where they are needed.
+    /// Whole regions still come from `cuMemAlloc`.
+    Virtual,
+    /// `cuMemAlloc` alone, as CUDA IPC and some RDMA libraries need.
+    Plain,
+    /// `cuMemAllocAsync`, to share the device's current pool with its other users.
+    Async,
+}
+
+/// One CUDA device, as a [`Backend`](stowmem_core::Backend). Clones are cheap, and
+/// are the same backend.
+#[derive(Clone)]
+pub struct Cuda(pub(crate) Arc<Device>);
+
+pub(crate) struct Device {
+    pub(crate) context: Arc<Context>,
+    pub(crate) pinned: Pinned,
+    pub(crate) capacity_bytes: u64,
+    pub(crate) supply: Supply,
+    /// This device, then each peer.
+    pub(crate) access: Vec<Access>,
+    pub(crate) is_only_device: bool,
+    name: String,
+    /// Peer access lasts only as long as the peer's context.
+    peers: Vec<Context>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Supply {
+    Virtual {
+        page_bytes: u64,
+    },
+    Plain,
+    /// Only allocations and frees are queued on the stream.
+    Async {
+        stream: u64,
+    },
+}
+
+impl Cuda {
+    /// Opens a device, with virtual memory if it has that.
+    ///
+    /// # Errors
+    /// An [`Error::Backend`] of kind `Unavailable` if there is no driver or no such device.
+    pub fn open(ordinal: usize) -> Result<Self, Error> {
+        Self::builder(ordinal).open()
+    }
+
+    /// Starts to open a device with other settings.
+    pub fn builder(ordinal: usize) -> CudaBuilder {
+        CudaBuilder {
+            ordinal,
+            source: None,
+            peers: Vec::new(),
+        }
+    }
+
+    /// How many devices there are. With no driver, or no device at all, the error says so.
+    pub fn device_count() -> Result<usize, Error> {
+        Ok(Driver::get()?.device_count()?)
+    }
+
+    /// The number that the device was opened by.
+    pub fn ordinal(&self) -> usize {
+        self.0.context.ordinal as usize
+    }
+
+    /// The device's product name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Where its memory comes from.
+    pub fn source(&self) -> Source {
+        match self.0.supply {
+            Supply::Virtual { .. } => Source::Virtual,
+            Supply::Plain => Source::Plain,
+            Supply::Async { .. } => Source::Async,
+        }
+    }
+
+    /// The bytes that no process holds now.
+    pub fn free_bytes(&self) -> Result<u64, Error> {
+        // SAFETY: it only writes its outputs.
+        let free = |cu: &Driver| output(|free| unsafe { cu.cuMemGetInfo(free, &mut 0) });
+        Ok(self.0.context.relaxed(free)?)
+    }
+}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cuda")
+            .field("ordinal", &self.ordinal())
+            .field("name", &self.name())
+            .field("source", &self.source())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Settings for opening a device. See [`Cuda::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CudaBuilder {
+    ordinal: usize,
+    source: Option<Source>,
+    peers: Vec<usize>,
+}
+
+impl CudaBuilder {
+    /// Insists on one source of memory.
+    pub fn source(mut self, source: Source) -> Self {
+        self.source = Some(source);
+        self
+    }
+
+    /// Lets kernels on another device use this one's memory. Copies between devices
+    /// work without it, though the driver may route them through the host.
+    pub fn peer(mut self, ordinal: usize) -> Self {
+        if ordinal != self.ordinal && !self.peers.contains(&ordinal) {
+            self.peers.push(ordinal);
+        }
+        self
+    }
+
+    /// Opens the device.
+    ///
+    /// # Errors
+    /// As [`Cuda::open`], and [`Error::Unsupported`] if the device lacks the source
+    /// or a peer can't reach it.
+    pub fn open(self) -> Result<Cuda, Error> {
+        let driver = Driver::get()?;
+        let count = driver.device_count()?;
+        let retain = |&ordinal: &usize| match i32::try_from(ordinal) {
+            Ok(number) if ordinal < count => Ok(Context::retain(driver, number)?),
+            _ => Err(unavailable("there is no device with that number")),
+        };
+        let context = Arc::new(retain(&self.ordinal)?);
+        let peers: Vec<_> = self.peers.iter().map(retain).collect::<Result<_, _>>()?;
+        let users = [&*context].into_iter().chain(&peers);
+        let device = Device {
+            // SAFETY: it only writes its output.
+            capacity_bytes: output(|size| unsafe {
+                driver.cuDeviceTotalMem(size, context.device)
+            })?,
+            name: name_of(&context)?,
+            access: users.map(|user| Access::for_device(user.ordinal)).collect(),
+            is_only_device: count == 1,
+            // The last field that can fail, since only a whole `Device` frees it.
+            supply: choose_supply(&context, self.source)?,
+            pinned: Pinned(Arc::clone(&context)),
+            context,
+            peers,
+        };
+        device.admit_peers()?;
+        Ok(Cuda(Arc::new(device)))
+    }
+}
+
+fn name_of(context: &Context) -> Result<String, Failure> {
+    let mut name = [0_u8; 256];
+    let Context { driver, device, .. } = *context;
+    // SAFETY: the length is within the buffer.
+    unsafe { driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) }?;
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+    Ok(name.to_string_lossy().into_owned())
+}
+
+fn choose_supply(context: &Context, source: Option<Source>) -> Result<Supply, Error> {
+    let Context { driver, device, .. } = *context;
+    let has = |attribute| {
+        // SAFETY: it only writes its output.
+        output(|value| unsafe { driver.cuDeviceGetAttribute(value, attribute, device) })
+            .map(|value| value != 0)
+    };
+    match source {
+        None | Some(Source::Virtual) if has(HAS_VIRTUAL_MEMORY)? => {
+            let properties = Properties::on(context.ordinal);
+            // SAFETY: it only writes its output. The 0 asks for the smallest size.
+            let page_bytes = output(|size| unsafe {
+                driver.cuMemGetAllocationGranularity(size, &properties, 0)
+            })?;
+            if !page_bytes.is_power_of_two() {
+                return Err(Error::Unsupported("pages that are not a power of two"));
+            }
+            Ok(Supply::Virtual { page_bytes })
+        }
+        Some(Source::Async) if has(HAS_MEMORY_POOLS)? => Ok(Supply::Async {
+            stream: new_stream(context, 0)?,
+        }),
+        None | Some(Source::Plain) => Ok(Supply::Plain),
+        Some(Source::Virtual) => Err(Error::Unsupported("virtual memory on this device")),
+        Some(Source::Async) => Err(Error::Unsupported("cuMemAllocAsync on this device")),
+    }
+}
+
+impl Device {
+    /// Opens `cuMemAlloc` and pool memory to the peers. Pages are opened as they are mapped.
+    fn admit_peers(&self) -> Result<(), Error> {
+        let Context {
+            driver,
+            device,
+            handle,
+            ..
+        } = *self.context;
+        for peer in &self.peers {
+            // SAFETY: it only writes its output.
+            if output(|can| unsafe { driver.cuDeviceCanAccessPeer(can, peer.device, device) })? == 0
+            {
+                return Err(Error::Unsupported("peer access between these devices"));
+            }
+            // SAFETY: both contexts are held.
+            match peer.relaxed(|cu| unsafe { cu.cuCtxEnablePeerAccess(handle, 0) }) {
+                Err(failure) if failure.is(PEER_ACCESS_ALREADY_ENABLED) => {}
+                result => result?,
+            }
+        }
+        if let (Supply::Async { .. }, [_, peers @ ..]) = (self.supply, &self.access[..])
+            && !peers.is_empty()
+        {
+            // SAFETY: the pool is the driver's own, and the count is the slice's.
+            self.context.relaxed(|cu| unsafe {
+                let pool = output(|pool| cu.cuDeviceGetMemPool(pool, device))?;
+                cu.cuMemPoolSetAccess(pool, peers.as_ptr(), peers.len())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if let Supply::Async { stream } = self.supply {
+            // SAFETY: the stream is this device's alone. Nothing can be done on failure.
+            let _ = self
+                .context
+                .relaxed(|cu| unsafe { cu.cuStreamDestroy(stream) });
+        }
+    }
+}

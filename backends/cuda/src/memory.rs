@@ -1,0 +1,139 @@
+//! Whole regions, from `cuMemAlloc` or `cuMemAllocAsync`.
+//!
+//! M1. A region's first token is the address that the driver gave. It is the
+//!     region's own address unless the alignment needed padding.
+//! M2. A region is usable on every stream as soon as it is returned.
+
+use crate::Cuda;
+use crate::device::Supply;
+use crate::driver::{Driver, Failure, OUT_OF_MEMORY, output};
+use stowmem_core::backend::{Capabilities, Copies, Graphs, Pages, Region, Streams};
+use stowmem_core::{Backend, Error, Request};
+
+/// The alignment that the driver promises.
+const GRANULE_BYTES: u64 = 256;
+
+/// Gets `size` aligned bytes from an allocator that takes no alignment. The driver
+/// usually aligns large blocks well, so padding is the second try.
+pub(crate) fn aligned_region(
+    size: u64,
+    align: u64,
+    allocate: impl Fn(u64) -> Result<u64, Error>,
+    free: impl Fn(u64) -> Result<(), Error>,
+) -> Result<Region, Error> {
+    let padded = size.checked_add(align).ok_or(Error::SizeOverflow {
+        requested_bytes: size,
+    })?;
+    let mut base = allocate(size)?;
+    if !base.is_multiple_of(align) {
+        free(base)?;
+        base = allocate(padded)?;
+    }
+    let mut region = Region::new(base.next_multiple_of(align), size);
+    region.token[0] = base;
+    Ok(region)
+}
+
+impl Cuda {
+    /// Makes a call that takes `size` bytes of the device, and explains a shortage.
+    pub(crate) fn taking<T>(
+        &self,
+        size: u64,
+        call: impl FnOnce(&Driver) -> Result<T, Failure>,
+    ) -> Result<T, Error> {
+        if size > self.0.capacity_bytes {
+            return Err(Error::NeverFits {
+                requested_bytes: size,
+                capacity_bytes: self.0.capacity_bytes,
+            });
+        }
+        match self.0.context.relaxed(call) {
+            Err(failure) if failure.is(OUT_OF_MEMORY) => Err(Error::DeviceFull {
+                requested_bytes: size,
+                free_bytes: self.free_bytes().unwrap_or(0),
+            }),
+            result => Ok(result?),
+        }
+    }
+
+    fn allocate(&self, size: u64) -> Result<u64, Error> {
+        // SAFETY: the stream lives as long as `self`, and a failed allocation is unused.
+        self.taking(size, |cu| unsafe {
+            let Supply::Async { stream } = self.0.supply else {
+                return output(|base| cu.cuMemAlloc(base, size));
+            };
+            let base = output(|base| cu.cuMemAllocAsync(base, size, stream))?;
+            cu.cuStreamSynchronize(stream).inspect_err(|_| {
+                let _ = cu.cuMemFreeAsync(base, stream);
+            })?;
+            Ok(base)
+        })
+    }
+
+    /// # Safety
+    /// `base` came from `allocate`, is idle, and is not used again.
+    unsafe fn free(&self, base: u64) -> Result<(), Error> {
+        // SAFETY: the caller's promise, and the stream lives as long as `self`.
+        Ok(self.0.context.relaxed(|cu| unsafe {
+            let Supply::Async { stream } = self.0.supply else {
+                return cu.cuMemFree(base);
+            };
+            cu.cuMemFreeAsync(base, stream)?;
+            // The pool gives memory back at a wait. The free stands even if this fails.
+            let _ = cu.cuStreamSynchronize(stream);
+            Ok(())
+        })?)
+    }
+}
+
+// SAFETY: regions are the driver's allocations, or lie within them (M1, M2). They
+// live until they are freed, since `self` holds the context.
+unsafe impl Backend for Cuda {
+    fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
+        aligned_region(
+            request.rounded_size(GRANULE_BYTES)?,
+            request.alignment(),
+            |size| self.allocate(size),
+            // SAFETY: it is given only what was just allocated.
+            |base| unsafe { self.free(base) },
+        )
+    }
+
+    unsafe fn release(&self, region: Region) -> Result<(), Error> {
+        // SAFETY: the caller's promise, and M1.
+        unsafe { self.free(region.token[0]) }
+    }
+
+    fn capacity(&self) -> Option<u64> {
+        Some(self.0.capacity_bytes)
+    }
+
+    fn granularity(&self) -> u64 {
+        GRANULE_BYTES
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.pages()
+            .map_or(Capabilities::NONE, |_| Capabilities::ALIASING)
+    }
+
+    fn pages(&self) -> Option<&dyn Pages> {
+        matches!(self.0.supply, Supply::Virtual { .. }).then_some(self)
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
+    }
+
+    fn copies(&self) -> Option<&dyn Copies> {
+        Some(self)
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(self)
+    }
+
+    fn host_memory(&self) -> Option<&dyn Backend> {
+        Some(&self.0.pinned)
+    }
+}

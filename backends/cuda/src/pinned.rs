@@ -1,0 +1,77 @@
+//! Page-locked host memory, which every device copies to and from without blocking.
+
+use crate::context::Context;
+use crate::driver::{Driver, OUT_OF_MEMORY, output};
+use crate::memory::aligned_region;
+use std::ptr::{NonNull, with_exposed_provenance_mut};
+use std::sync::Arc;
+use stowmem_core::backend::{HostAccess, Region};
+use stowmem_core::{Backend, Error, Request};
+
+const PAGE_BYTES: u64 = 4096;
+/// `CU_MEMHOSTALLOC_PORTABLE`: pinned for every context.
+const PORTABLE: u32 = 1;
+
+pub(crate) struct Pinned(pub(crate) Arc<Context>);
+
+impl Pinned {
+    fn allocate(&self, size: u64) -> Result<u64, Error> {
+        if isize::try_from(size).is_err() {
+            return Err(Error::NeverFits {
+                requested_bytes: size,
+                capacity_bytes: isize::MAX as u64,
+            });
+        }
+        // SAFETY: it only writes its output.
+        let pin = |cu: &Driver| output(|base| unsafe { cu.cuMemHostAlloc(base, size, PORTABLE) });
+        match self.0.relaxed(pin) {
+            Err(failure) if failure.is(OUT_OF_MEMORY) => Err(Error::DeviceFull {
+                requested_bytes: size,
+                free_bytes: 0,
+            }),
+            result => Ok(result?),
+        }
+    }
+
+    /// # Safety
+    /// `base` came from `allocate`, is idle, and is not used again.
+    unsafe fn free(&self, base: u64) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        Ok(self.0.relaxed(|cu| unsafe { cu.cuMemFreeHost(base) })?)
+    }
+}
+
+// SAFETY: regions lie within the driver's allocations, which live until they are
+// freed, since `self` holds the context.
+unsafe impl Backend for Pinned {
+    fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
+        aligned_region(
+            request.rounded_size(PAGE_BYTES)?,
+            request.alignment(),
+            |size| self.allocate(size),
+            // SAFETY: it is given only what was just allocated.
+            |base| unsafe { self.free(base) },
+        )
+    }
+
+    unsafe fn release(&self, region: Region) -> Result<(), Error> {
+        // SAFETY: the caller's promise, and the token is the allocation's base.
+        unsafe { self.free(region.token[0]) }
+    }
+
+    fn granularity(&self) -> u64 {
+        PAGE_BYTES
+    }
+
+    fn host_access(&self) -> Option<&dyn HostAccess> {
+        Some(self)
+    }
+}
+
+// SAFETY: addresses are host pointers, to pages that the driver mapped, so their
+// bytes have values.
+unsafe impl HostAccess for Pinned {
+    fn pointer(&self, address: u64) -> NonNull<u8> {
+        NonNull::new(with_exposed_provenance_mut(address as usize)).unwrap_or(NonNull::dangling())
+    }
+}
