@@ -1,6 +1,7 @@
 //! The handle to allocated memory, and what a walk says of each block.
 
 use crate::{Mark, Name};
+use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 /// Allocated memory. It can't be copied, and is given back once.
@@ -24,7 +25,27 @@ impl Block {
     pub const fn size(&self) -> u64 {
         self.size
     }
+
+    /// A form that can be copied, for tables and queues that need that.
+    #[inline]
+    pub const fn into_raw(self) -> RawBlock {
+        RawBlock(self.address, self.size, self.ticket)
+    }
+
+    /// Undoes [`Block::into_raw`]. Once one copy has been freed, the others are stale.
+    #[inline]
+    pub const fn from_raw(RawBlock(address, size, ticket): RawBlock) -> Self {
+        Self {
+            address,
+            size,
+            ticket,
+        }
+    }
 }
+
+/// A [`Block`] in a form that can be copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawBlock(u64, u64, Ticket);
 
 /// Finds a block in its allocator's bookkeeping, and proves that it is the one meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,4 +107,21 @@ pub enum BlockState {
         /// The work that used it last.
         mark: Mark,
     },
+}
+
+impl fmt::Display for BlockInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#018x} {:14} ", self.address, self.size)?;
+        match self.state {
+            BlockState::Live { tag: None, .. } => f.write_str("live"),
+            BlockState::Live { tag: Some(tag), .. } => write!(f, "live {tag:?}"),
+            BlockState::Free { mark } if mark.is_idle() => f.write_str("free"),
+            BlockState::Free { mark } => write!(
+                f,
+                "free after epoch {} of timeline {}",
+                mark.epoch(),
+                mark.timeline().index()
+            ),
+        }
+    }
 }

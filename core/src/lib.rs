@@ -13,23 +13,29 @@ extern crate alloc;
 
 pub mod backend;
 mod block;
+mod budget;
 mod error;
 mod mark;
 mod name;
 mod placement;
+mod pool;
 mod request;
 mod storage;
+mod sync;
 
 pub use backend::Backend;
-pub use block::{Block, BlockInfo, BlockState};
+pub use block::{Block, BlockInfo, BlockState, RawBlock};
+pub use budget::{Budget, BudgetCell, BudgetStats, Limit, Reservation};
 pub use error::{BackendError, BackendErrorKind, Corruption, Error, Rejected};
 pub use mark::{Mark, Progress, Timeline};
 pub use name::Name;
 pub use placement::Placement;
+pub use pool::{Budgets, Counter, Leaks, Limits, Pool, Scope, Stats, Survey, TagStats};
 pub use request::Request;
 #[cfg(feature = "alloc")]
 pub use storage::Growing;
 pub use storage::{Fixed, Storage};
+pub use sync::{Lock, Spin, Unshared};
 
 /// 1,024 bytes.
 pub const KIB: u64 = 1 << 10;

@@ -30,15 +30,19 @@ impl Name {
         })
     }
 
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.len)]
+    }
+
     /// The text.
     pub fn as_str(&self) -> &str {
-        core::str::from_utf8(&self.bytes[..usize::from(self.len)]).unwrap_or_default()
+        core::str::from_utf8(self.as_bytes()).unwrap_or_default()
     }
 }
 
 impl PartialEq<str> for Name {
     fn eq(&self, other: &str) -> bool {
-        self.bytes[..usize::from(self.len)] == *other.as_bytes()
+        self.as_bytes() == other.as_bytes()
     }
 }
 
@@ -58,4 +62,17 @@ impl fmt::Debug for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.as_str().fmt(f)
     }
+}
+
+/// Makes a [`Name`] from constant text. Text that is too long doesn't compile.
+#[macro_export]
+macro_rules! name {
+    ($text:expr) => {
+        const {
+            match $crate::Name::new($text) {
+                Ok(name) => name,
+                Err(_) => panic!("the name is too long"),
+            }
+        }
+    };
 }

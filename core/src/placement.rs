@@ -10,6 +10,9 @@ pub trait Placement: Place {}
 /// What a pool needs of a placement. Not nameable outside the crate, which
 /// seals [`Placement`].
 pub trait Place {
+    /// Where the pool keeps its tags.
+    type Storage: crate::Storage;
+
     /// Checks a request, and gives the size of the block that would serve it.
     fn size_for(&self, request: &Request<'_>) -> Result<u64, Error>;
 

@@ -1,0 +1,90 @@
+//! The budgets that a pool charges.
+
+use crate::{Budget, Error, Lock, Spin};
+
+/// What bounds a pool: `()` for nothing, at no cost, or [`Budgets`].
+pub trait Limits: Charges {}
+
+/// Not nameable outside the crate, which seals [`Limits`].
+pub trait Charges {
+    type Lock: Lock;
+    fn on_held(&self) -> Option<&Budget<'_, Self::Lock>>;
+    fn on_handed_out(&self) -> Option<&Budget<'_, Self::Lock>>;
+}
+
+impl Limits for () {}
+
+impl Charges for () {
+    type Lock = Spin;
+
+    #[inline]
+    fn on_held(&self) -> Option<&Budget<'_>> {
+        None
+    }
+
+    #[inline]
+    fn on_handed_out(&self) -> Option<&Budget<'_>> {
+        None
+    }
+}
+
+/// A pool's budgets: one for the bytes that it holds from its backend, one for
+/// those that it hands out, or both.
+#[derive(Debug)]
+pub struct Budgets<'a, L: Lock = Spin> {
+    held: Option<Budget<'a, L>>,
+    handed_out: Option<Budget<'a, L>>,
+}
+
+impl<'a, L: Lock> Budgets<'a, L> {
+    /// Either, both or neither.
+    pub const fn new(held: Option<Budget<'a, L>>, handed_out: Option<Budget<'a, L>>) -> Self {
+        Self { held, handed_out }
+    }
+
+    /// Bounds the bytes held from the backend. The fast path never touches this budget.
+    pub const fn held(budget: Budget<'a, L>) -> Self {
+        Self::new(Some(budget), None)
+    }
+
+    /// Bounds the bytes handed out. Every allocation and free takes this budget's lock.
+    pub const fn handed_out(budget: Budget<'a, L>) -> Self {
+        Self::new(None, Some(budget))
+    }
+}
+
+impl<L: Lock> Limits for Budgets<'_, L> {}
+
+impl<L: Lock> Charges for Budgets<'_, L> {
+    type Lock = L;
+
+    #[inline]
+    fn on_held(&self) -> Option<&Budget<'_, L>> {
+        self.held.as_ref()
+    }
+
+    #[inline]
+    fn on_handed_out(&self) -> Option<&Budget<'_, L>> {
+        self.handed_out.as_ref()
+    }
+}
+
+/// Runs `call` with `bytes` charged, and refunds them if it fails.
+pub(crate) fn charged<L: Lock, T>(
+    budget: Option<&Budget<'_, L>>,
+    bytes: u64,
+    call: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let Some(budget) = budget else { return call() };
+    budget.cell().charge_pending(bytes)?;
+    let outcome = call();
+    budget.cell().settle(bytes, outcome.is_ok());
+    outcome
+}
+
+#[inline]
+pub(crate) fn refund<L: Lock>(budget: Option<&Budget<'_, L>>, bytes: u64) {
+    if let Some(budget) = budget {
+        budget.cell().refund(bytes);
+    }
+}

@@ -1,0 +1,328 @@
+//! Pools: a placement joined to a backend, with limits and accounts.
+//!
+//! P1. The accounts agree with a walk of the placement.
+//! P2. Each budget is charged just what its account says.
+//! P3. A call that fails hands nothing out and takes nothing back. It may have
+//!     returned idle memory to the backend in looking for room.
+
+mod gauge;
+mod limits;
+mod report;
+mod source;
+mod tags;
+
+pub use gauge::Counter;
+pub use limits::{Budgets, Limits};
+pub use report::{Leaks, Scope, Stats, Survey};
+pub use tags::TagStats;
+
+use crate::block::{Owner, TagId};
+use crate::placement::{Freed, Supply};
+use crate::{
+    Backend, Block, BlockState, Error, Lock, Mark, Placement, Progress, Rejected, Request,
+    Reservation,
+};
+use limits::{charged, refund};
+use source::{Accounts, Source};
+use tags::Tags;
+
+/// Hands out blocks of a [`Backend`]'s memory, where its [`Placement`] says.
+///
+/// Dropping it gives all its memory back, handed out or not. If freed blocks
+/// still carry marks and the backend has streams, it waits for the device first.
+pub struct Pool<P: Placement, B: Backend, C: Limits = ()> {
+    placement: P,
+    accounts: Accounts,
+    tags: Tags<P::Storage>,
+    backend: B,
+    limits: C,
+    owner: Owner,
+    open_scopes: u64,
+}
+
+/// The pool's [`Source`], borrowing only the fields that it needs.
+macro_rules! source {
+    ($pool:ident) => {
+        &mut Source {
+            backend: &$pool.backend,
+            limits: &$pool.limits,
+            accounts: &mut $pool.accounts,
+        }
+    };
+}
+
+impl<P: Placement, B: Backend> Pool<P, B> {
+    /// A pool with no limit but the backend's. It holds nothing until it is first used.
+    pub const fn new(placement: P, backend: B) -> Self {
+        Self::with_budgets(placement, backend, ())
+    }
+}
+
+impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
+    /// A pool that charges [`Budgets`].
+    pub const fn with_budgets(placement: P, backend: B, budgets: C) -> Self {
+        Self {
+            placement,
+            accounts: Accounts::ZERO,
+            tags: Tags::EMPTY,
+            backend,
+            limits: budgets,
+            owner: Owner::UNSET,
+            open_scopes: 0,
+        }
+    }
+
+    /// The backend.
+    pub fn backend(&self) -> &B {
+        &self.backend
+    }
+
+    /// The placement, for figures of its own.
+    pub fn placement(&self) -> &P {
+        &self.placement
+    }
+
+    /// The size of the block that would serve `request`, which is what budgets are charged.
+    ///
+    /// # Errors
+    /// [`Error::ZeroSize`], [`Error::BadAlignment`] or [`Error::SizeOverflow`].
+    #[inline]
+    pub fn size_for(&self, request: &Request<'_>) -> Result<u64, Error> {
+        self.placement.size_for(request)
+    }
+
+    /// Allocates, taking no marked work as finished.
+    ///
+    /// # Errors
+    /// Says what is wrong with the request, or what there is too little of.
+    #[inline]
+    pub fn alloc<'r>(&mut self, request: impl Into<Request<'r>>) -> Result<Block, Error> {
+        self.alloc_with(request, &mut ())
+    }
+
+    /// Allocates, asking `progress` about blocks that other timelines freed.
+    ///
+    /// # Errors
+    /// As [`Pool::alloc`]. [`Error::WouldBlock`] names work to wait for.
+    #[inline]
+    pub fn alloc_with<'r>(
+        &mut self,
+        request: impl Into<Request<'r>>,
+        progress: &mut dyn Progress,
+    ) -> Result<Block, Error> {
+        let request = request.into();
+        match self.try_alloc(&request) {
+            Some(block) => Ok(block),
+            None => self.alloc_slowly(request, 0, progress),
+        }
+    }
+
+    /// The fast path alone: it calls no backend. On `None` nothing has changed,
+    /// and [`Pool::alloc`] will try harder or say what is wrong.
+    #[inline(always)]
+    pub fn try_alloc(&mut self, request: &Request<'_>) -> Option<Block> {
+        let size = self.placement.size_for(request).ok()?;
+        let tag = match request.tag_name() {
+            None => 0,
+            Some(name) => self.tags.find(name)?,
+        };
+        let block = match self.limits.on_handed_out() {
+            None => self.placement.take(request, size, tag),
+            Some(budget) => {
+                (budget.cell()).charge_if(size, || self.placement.take(request, size, tag))
+            }
+        }?;
+        self.note_out(request.size(), size, 1, tag);
+        Some(block)
+    }
+
+    /// `prepaid` bytes of the block's size are already charged.
+    #[cold]
+    #[inline(never)]
+    fn alloc_slowly(
+        &mut self,
+        request: Request<'_>,
+        prepaid: u64,
+        progress: &mut dyn Progress,
+    ) -> Result<Block, Error> {
+        let size = self.placement.size_for(&request)?;
+        let tagging = self.tags.prepare(request.tag_name())?;
+        let block = self.with_charge(size, size - prepaid, |placement, supply| match placement
+            .take(&request, size, tagging.id)
+        {
+            Some(block) => Ok(block),
+            None => placement.take_slowly(&request, size, tagging.id, supply, progress),
+        })?;
+        debug_assert_eq!(block.size, size);
+        self.tags.commit(tagging);
+        self.note_out(request.size(), size, 1, tagging.id);
+        Ok(block)
+    }
+
+    /// Runs `serve`, which needs `size` bytes in one piece and hands out `charge` more than before.
+    fn with_charge<T>(
+        &mut self,
+        size: u64,
+        charge: u64,
+        serve: impl FnOnce(&mut P, &mut dyn Supply) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        // Refused first, so that it takes no share of a budget even for a moment.
+        if let Some(capacity_bytes) = self.backend.capacity().filter(|&bytes| size > bytes) {
+            return Err(Error::NeverFits {
+                requested_bytes: size,
+                capacity_bytes,
+            });
+        }
+        charged(self.limits.on_handed_out(), charge, || {
+            serve(&mut self.placement, source!(self))
+        })
+    }
+
+    #[inline(always)]
+    fn note_out(&mut self, requested: u64, size: u64, blocks: u64, tag: TagId) {
+        self.accounts.requested.rise(requested);
+        self.accounts.handed_out.rise(size);
+        self.accounts.blocks.rise(blocks);
+        if tag != 0 {
+            self.tags.rise(tag, size, blocks);
+        }
+    }
+
+    #[inline(always)]
+    fn note_back(&mut self, freed: Freed, size: u64, blocks: u64) {
+        self.accounts.requested.fall(freed.requested_bytes);
+        self.accounts.handed_out.fall(size);
+        self.accounts.blocks.fall(blocks);
+        if freed.tag != 0 {
+            self.tags.fall(freed.tag, size, blocks);
+        }
+    }
+
+    /// Takes back a block that no work uses. It never needs new bookkeeping.
+    ///
+    /// # Errors
+    /// [`Error::StaleHandle`] or [`Error::ForeignHandle`], with the block.
+    #[inline]
+    pub fn free(&mut self, block: Block) -> Result<(), Rejected<Block>> {
+        self.free_after(block, Mark::IDLE)
+    }
+
+    /// Takes back a block that work up to `mark` may still use. Until that work
+    /// ends, only requests on its timeline get the memory.
+    ///
+    /// # Errors
+    /// As [`Pool::free`].
+    #[inline(always)]
+    pub fn free_after(&mut self, block: Block, mark: Mark) -> Result<(), Rejected<Block>> {
+        let size = self.take_back(block, mark)?;
+        refund(self.limits.on_handed_out(), size);
+        Ok(())
+    }
+
+    /// Frees a block, and gives the bytes that are still charged for it.
+    #[inline(always)]
+    fn take_back(&mut self, block: Block, mark: Mark) -> Result<u64, Rejected<Block>> {
+        match self.placement.put(&block, mark, source!(self)) {
+            Ok(freed) => {
+                self.note_back(freed, block.size, 1);
+                Ok(block.size)
+            }
+            Err(error) => Err(Rejected::new(block, error)),
+        }
+    }
+
+    /// Gives idle memory back until the pool holds at most `target_bytes`, or
+    /// has no more to give. Returns the bytes given back.
+    ///
+    /// # Errors
+    /// The backend's. What it refused is still held, and usable.
+    pub fn trim(&mut self, target_bytes: u64) -> Result<u64, Error> {
+        self.trim_with(target_bytes, &mut ())
+    }
+
+    /// As [`Pool::trim`], and also gives back memory whose work has finished.
+    ///
+    /// # Errors
+    /// As [`Pool::trim`].
+    pub fn trim_with(
+        &mut self,
+        target_bytes: u64,
+        progress: &mut dyn Progress,
+    ) -> Result<u64, Error> {
+        let before = self.accounts.held.current();
+        self.placement.trim(target_bytes, source!(self), progress)?;
+        Ok(before.saturating_sub(self.accounts.held.current()))
+    }
+}
+
+impl<P: Placement, B: Backend, L: Lock> Pool<P, B, Budgets<'_, L>> {
+    /// Allocates, paying from a reservation of the budget on bytes handed out.
+    /// The budget is asked only for what the reservation lacks.
+    ///
+    /// # Errors
+    /// As [`Pool::alloc_with`], or [`Error::InvalidArgument`] for another
+    /// budget's reservation. The reservation is unchanged.
+    pub fn alloc_reserved<'r>(
+        &mut self,
+        request: impl Into<Request<'r>>,
+        reservation: &mut Reservation<'_, L>,
+        progress: &mut dyn Progress,
+    ) -> Result<Block, Error> {
+        let request = request.into();
+        self.accept(reservation)?;
+        let prepaid = self.size_for(&request)?.min(reservation.bytes);
+        let block = self.alloc_slowly(request, prepaid, progress)?;
+        reservation.bytes -= prepaid;
+        Ok(block)
+    }
+
+    /// As [`Pool::free_after`], but the block's bytes go to `reservation`, so
+    /// that nobody else can take them.
+    ///
+    /// # Errors
+    /// As [`Pool::free`], or [`Error::InvalidArgument`] for another budget's reservation.
+    pub fn free_reserved(
+        &mut self,
+        block: Block,
+        mark: Mark,
+        reservation: &mut Reservation<'_, L>,
+    ) -> Result<(), Rejected<Block>> {
+        if let Err(error) = self.accept(reservation) {
+            return Err(Rejected::new(block, error));
+        }
+        reservation.bytes += self.take_back(block, mark)?;
+        Ok(())
+    }
+
+    fn accept(&self, reservation: &Reservation<'_, L>) -> Result<(), Error> {
+        use limits::Charges;
+        if self.limits.on_handed_out() == Some(reservation.budget()) {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(
+            "the reservation is not of the pool's budget on bytes handed out",
+        ))
+    }
+}
+
+impl<P: Placement, B: Backend, C: Limits> Drop for Pool<P, B, C> {
+    fn drop(&mut self) {
+        if let Some(streams) = self.backend.streams() {
+            let mut marked = false;
+            self.placement.walk_blocks(&mut |block, _| {
+                marked |= matches!(block.state, BlockState::Free { mark } if !mark.is_idle());
+            });
+            if marked {
+                // A device that can't be waited for runs nothing more.
+                let _ = streams.sync_device();
+            }
+        }
+        self.placement.release_all(source!(self));
+        refund(
+            self.limits.on_handed_out(),
+            self.accounts.handed_out.current(),
+        );
+        // What the backend refused is no longer this pool's to answer for.
+        refund(self.limits.on_held(), self.accounts.held.current());
+    }
+}
