@@ -41,6 +41,11 @@ pub enum Error {
         free_bytes: u64,
         largest_free_bytes: u64,
     },
+    /// A block can't grow in place: it and the vacant addresses after it make `room_bytes`.
+    NoRoomToGrow {
+        requested_bytes: u64,
+        room_bytes: u64,
+    },
     /// There is no room to keep track of another of `what`.
     BookkeepingFull { what: &'static str },
     /// Only memory that queued work still uses could serve the request. Wait
@@ -135,6 +140,13 @@ impl fmt::Display for Error {
             } => write!(
                 f,
                 "fragmented: {requested_bytes} bytes requested with {free_bytes} free, but at most {largest_free_bytes} in one piece"
+            ),
+            Self::NoRoomToGrow {
+                requested_bytes,
+                room_bytes,
+            } => write!(
+                f,
+                "no room to grow in place: {requested_bytes} bytes requested where {room_bytes} fit"
             ),
             Self::BookkeepingFull { what } => {
                 write!(f, "bookkeeping full: no room for more {what}")

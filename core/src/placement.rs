@@ -77,6 +77,9 @@ pub trait Supply {
     /// those held now; `u64::MAX` with no limit.
     fn headroom_bytes(&self) -> u64;
 
+    /// What the limits on held memory would say to `bytes` more, if that is no.
+    fn refusal(&self, bytes: u64) -> Option<Error>;
+
     /// The most bytes that were ever handed out at once. Never reset.
     fn live_peak_bytes(&self) -> u64;
 

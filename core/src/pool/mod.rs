@@ -8,6 +8,7 @@
 mod gauge;
 mod limits;
 mod report;
+mod reshape;
 mod source;
 mod tags;
 

@@ -75,6 +75,15 @@ impl<B: Backend, C: Limits> Supply for Source<'_, B, C> {
         (self.limits.on_held()).map_or(u64::MAX, Budget::headroom_bytes)
     }
 
+    fn refusal(&self, bytes: u64) -> Option<Error> {
+        // Asking only when there is no headroom keeps the probe from taking anyone's share.
+        let budget = self
+            .limits
+            .on_held()
+            .filter(|budget| bytes > budget.headroom_bytes())?;
+        budget.reserve(bytes).err()
+    }
+
     fn live_peak_bytes(&self) -> u64 {
         self.accounts.handed_out.peak_ever()
     }

@@ -1,0 +1,376 @@
+//! Which addresses are live, free or unbacked: the heap's arithmetic.
+//!
+//! L1. A range's nodes tile it exactly, in a ring that starts at its fence.
+//! L2. Addresses and sizes are multiples of the granule.
+//! L3. Each vacant node is listed once, in the bin of its size: a free one in
+//!     the lane of its timeline and zone or else aside, a gap aside.
+//! L4. No two neighbours could merge.
+//! L5. Free nodes are backed, so the fast path needs no word of pages.
+
+use super::bins::{BINS, Lane, bin_of};
+use super::links::Links;
+use super::node::{Id, Node, Word, Zone};
+use crate::block::{Owner, TagId, Ticket};
+use crate::placement::Freed;
+use crate::storage::Table;
+use crate::{Block, BlockInfo, BlockState, Error, Mark, Storage, Timeline};
+
+/// The largest granule: what rounding adds must fit a node's 32-bit field.
+const MAX_GRANULE: u64 = 1 << 30;
+
+pub(super) struct Layout<S: Storage> {
+    pub nodes: S::Blocks<Node>,
+    lanes: S::Timelines<[Lane; 4]>,
+    pub unused: Id,
+    pub granule_log2: u32,
+    owner: Owner,
+    serial: u64,
+}
+
+/// What a live node records besides its place.
+#[derive(Clone, Copy)]
+pub(super) struct Tenant {
+    pub requested_bytes: u64,
+    pub tag: TagId,
+}
+
+impl<S: Storage> Layout<S> {
+    pub const fn new() -> Self {
+        Self {
+            nodes: Table::EMPTY,
+            lanes: Table::EMPTY,
+            unused: 0,
+            granule_log2: 8,
+            owner: Owner::UNSET,
+            serial: 0,
+        }
+    }
+
+    pub const fn set_granule(&mut self, granule: u64) -> Result<(), Error> {
+        if !granule.is_power_of_two() {
+            return Err(Error::BadAlignment { align: granule });
+        }
+        if granule > MAX_GRANULE {
+            return Err(Error::InvalidArgument("a heap's granule is at most 1 GiB"));
+        }
+        self.granule_log2 = granule.ilog2();
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub const fn granule(&self) -> u64 {
+        1 << self.granule_log2
+    }
+
+    #[inline(always)]
+    pub fn node(&self, id: Id) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    pub fn lanes(&self) -> &[Lane] {
+        self.lanes.as_flattened()
+    }
+
+    #[inline(always)]
+    pub fn links(&mut self) -> Links<'_> {
+        Links {
+            nodes: &mut self.nodes,
+            lanes: self.lanes.as_flattened_mut(),
+            unused: &mut self.unused,
+            granule_log2: self.granule_log2,
+        }
+    }
+
+    /// Serves `size` bytes from a lane in constant time.
+    ///
+    /// It tries the head of the size's own bin before the higher bins, where any
+    /// node would do: that head is often the hole that an equal block just left.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        zone: Zone,
+        timeline: Timeline,
+        size: u64,
+        tenant: Tenant,
+    ) -> Option<Block> {
+        let (owner, serial) = (self.owner, self.next_serial());
+        let mut links = self.links();
+        let lane = timeline.index() * 4 + zone as usize;
+        let lists = links.lanes.get(lane)?;
+        let mut bin = bin_of(size, links.granule_log2);
+        let mut id = lists.heads[bin];
+        if links.nodes[id as usize].size < size {
+            bin = lists.above(bin)?;
+            id = lists.heads[bin % BINS];
+        }
+        let hole = *links.node(id);
+        let word = hole.word.made_live(serial);
+        let padding = (size - tenant.requested_bytes) as u32;
+        let rest = hole.size - size;
+        let slot = if rest == 0 {
+            links.pop(lane, bin, hole.next);
+            let node = links.node(id);
+            (node.word, node.prev, node.next) = (word, padding, tenant.tag);
+            id
+        } else {
+            if *links.unused == 0 {
+                return None;
+            }
+            // The hole keeps its node, and often its place in the list.
+            let slot = links.fresh();
+            *links.node(slot) = Node {
+                address: hole.address,
+                size,
+                word,
+                before: hole.before,
+                after: id,
+                prev: padding,
+                next: tenant.tag,
+            };
+            links.node(hole.before).after = slot;
+            let node = links.node(id);
+            (node.address, node.size, node.before) = (hole.address + size, rest, slot);
+            let rest_bin = bin_of(rest, links.granule_log2);
+            if rest_bin != bin {
+                links.pop(lane, bin, hole.next);
+                links.push(id, lane, rest_bin);
+            }
+            slot
+        };
+        Some(Block {
+            address: hole.address,
+            size,
+            ticket: Ticket {
+                owner,
+                slot,
+                serial: word.bits(),
+            },
+        })
+    }
+
+    /// The node of a block that is live here.
+    #[inline(always)]
+    pub fn node_of(&self, block: &Block) -> Result<&Node, Error> {
+        if block.ticket.owner != self.owner {
+            return Err(Error::ForeignHandle);
+        }
+        let node = self.nodes.get(block.ticket.slot as usize);
+        node.filter(|node| node.word.bits() == block.ticket.serial)
+            .ok_or(Error::StaleHandle)
+    }
+
+    /// Frees a block in constant time.
+    #[inline(always)]
+    pub fn put(&mut self, block: &Block, mark: Mark) -> Result<Freed, Error> {
+        let node = self.node_of(block)?;
+        let freed = Freed {
+            requested_bytes: node.requested_bytes(),
+            tag: node.next,
+        };
+        let word = node.word.made_free(mark);
+        self.links().vacate(block.ticket.slot, word);
+        Ok(freed)
+    }
+
+    /// Hands out an unlisted node, under a new serial number.
+    pub fn hand_out(&mut self, slot: Id, tenant: Tenant) -> Block {
+        let serial = self.next_serial();
+        let node = &mut self.nodes[slot as usize];
+        node.word = node.word.made_live(serial);
+        node.prev = (node.size - tenant.requested_bytes) as u32;
+        node.next = tenant.tag;
+        Block {
+            address: node.address,
+            size: node.size,
+            ticket: Ticket {
+                owner: self.owner,
+                slot,
+                serial: node.word.bits(),
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn next_serial(&mut self) -> u64 {
+        self.serial = self.serial.wrapping_add(16);
+        self.serial
+    }
+
+    /// Makes sure that `timeline` has lanes.
+    pub fn open(&mut self, timeline: Timeline) -> Result<(), Error> {
+        self.owner.claim();
+        if self.nodes.is_empty() {
+            self.nodes.try_push(Node::BLANK, "blocks")?;
+        }
+        let missing = (timeline.index() + 1).saturating_sub(self.lanes.len());
+        self.lanes.ensure_room(missing, "timelines")?;
+        for _ in 0..missing {
+            self.lanes.try_push([Lane::EMPTY; 4], "timelines")?;
+        }
+        Ok(())
+    }
+
+    /// Makes sure of `count` unused nodes.
+    pub fn secure_nodes(&mut self, count: usize) -> Result<(), Error> {
+        let first = Some(self.unused).filter(|&id| id != 0);
+        let unused =
+            core::iter::successors(first, |&id| Some(self.node(id).next).filter(|&id| id != 0));
+        let missing = count - unused.take(count).count();
+        self.nodes.ensure_room(missing, "blocks")?;
+        for _ in 0..missing {
+            self.unused = self.nodes.try_push(
+                Node {
+                    next: self.unused,
+                    ..Node::BLANK
+                },
+                "blocks",
+            )? as Id;
+        }
+        Ok(())
+    }
+
+    /// Adds a few unused nodes if there are none, and says whether it did.
+    pub fn restock(&mut self) -> bool {
+        self.unused == 0 && (self.secure_nodes(16).is_ok() || self.secure_nodes(1).is_ok())
+    }
+
+    /// Adds a range as one vacant node, and gives its fence. Takes two unused nodes.
+    pub fn add_range(&mut self, address: u64, size: u64, word: Word) -> Id {
+        let mut links = self.links();
+        let (fence, id) = (links.fresh(), links.fresh());
+        *links.node(fence) = Node {
+            address,
+            size,
+            before: id,
+            after: id,
+            ..Node::BLANK
+        };
+        *links.node(id) = Node {
+            address,
+            size,
+            word,
+            before: fence,
+            after: fence,
+            ..Node::BLANK
+        };
+        links.list(id);
+        fence
+    }
+
+    /// Forgets a range, with whatever is in it.
+    pub fn remove_range(&mut self, fence: Id) {
+        let mut links = self.links();
+        let mut id = links.node(fence).after;
+        while id != fence {
+            let Node { word, after, .. } = *links.node(id);
+            if word.is_vacant() {
+                links.unlist(id);
+            }
+            links.retire(id);
+            id = after;
+        }
+        links.retire(fence);
+    }
+
+    /// The nodes from `first` to the end of its range.
+    pub fn from(&self, first: Id) -> impl Iterator<Item = &Node> + Clone {
+        core::iter::successors(Some(self.node(first)), |node| Some(self.node(node.after)))
+            .take_while(|node| node.word != Word::INERT)
+    }
+
+    /// The nearest live node or fence before `id`. It outlasts any change to vacant nodes.
+    pub fn anchor(&self, mut id: Id) -> Id {
+        while self.node(id).word.is_vacant() {
+            id = self.node(id).before;
+        }
+        id
+    }
+
+    /// The nodes of one lane in `bins`, which the caller picks from the occupied ones.
+    pub fn listed<'a>(
+        &'a self,
+        lane: &'a Lane,
+        bins: impl Iterator<Item = usize> + 'a,
+    ) -> impl Iterator<Item = Id> + 'a {
+        bins.flat_map(move |bin| {
+            core::iter::successors(Some(lane.heads[bin]), |&id| Some(self.node(id).next))
+                .take_while(|&id| id != 0)
+        })
+    }
+
+    /// The nodes of one lane, from the bin of `size` upwards.
+    pub fn upwards<'a>(&'a self, lane: &'a Lane, size: u64) -> impl Iterator<Item = Id> + 'a {
+        let first = bin_of(size.max(self.granule()), self.granule_log2);
+        self.listed(
+            lane,
+            core::iter::successors(Some(first), |&bin| lane.above(bin)),
+        )
+    }
+
+    /// The nodes of one lane, from below the bin of `size` downwards.
+    pub fn downwards<'a>(&'a self, lane: &'a Lane, size: u64) -> impl Iterator<Item = Id> + 'a {
+        let first = lane.below(bin_of(size, self.granule_log2));
+        self.listed(lane, core::iter::successors(first, |&bin| lane.below(bin)))
+    }
+
+    /// Every vacant node of `size` or more, and some a little smaller.
+    pub fn vacant(&self, size: u64) -> impl Iterator<Item = Id> + '_ {
+        self.lanes()
+            .iter()
+            .filter(|lane| !lane.is_empty())
+            .flat_map(move |lane| self.upwards(lane, size))
+    }
+
+    /// The bytes in free nodes, and the most in one row of them.
+    pub fn free_bytes(&self) -> (u64, u64) {
+        let starts_row =
+            |node: &&Node| node.word.is_free() && !self.node(node.before).word.is_free();
+        let rows = self.vacant(0).filter(|&id| starts_row(&self.node(id)));
+        rows.map(|id| {
+            self.from(id)
+                .take_while(|node| node.word.is_free())
+                .map(|node| node.size)
+                .sum::<u64>()
+        })
+        .fold((0, 0), |(total, largest), row| {
+            (total.saturating_add(row), largest.max(row))
+        })
+    }
+
+    /// Visits the live and free blocks of one range, in address order.
+    pub fn walk(&self, fence: Id, visit: &mut dyn FnMut(BlockInfo, TagId)) {
+        for node in self
+            .from(self.node(fence).after)
+            .filter(|node| !node.word.is_gap())
+        {
+            let (state, tag) = if node.word.is_live() {
+                (
+                    BlockState::Live {
+                        requested_bytes: node.requested_bytes(),
+                        tag: None,
+                    },
+                    node.next,
+                )
+            } else {
+                (
+                    BlockState::Free {
+                        mark: node.word.mark(),
+                    },
+                    0,
+                )
+            };
+            visit(
+                BlockInfo {
+                    address: node.address,
+                    size: node.size,
+                    state,
+                },
+                tag,
+            );
+        }
+    }
+
+    pub fn bookkeeping_bytes(&self) -> usize {
+        self.nodes.bytes() + self.lanes.bytes()
+    }
+}

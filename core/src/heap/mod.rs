@@ -1,0 +1,266 @@
+//! The general-purpose placement: segregated fit, with merging, over paged
+//! addresses or plain segments.
+//!
+//! `layout` and `links` are the constant-time arithmetic. The rest runs only
+//! when a timeline's own free blocks can't serve a request: `ladder` decides
+//! what to try, `search` finds a place, and `paging` or `segments` get memory.
+
+mod bare;
+mod bins;
+mod check;
+mod ladder;
+mod layout;
+mod links;
+mod node;
+mod paging;
+mod reshape;
+mod search;
+mod segments;
+
+pub use bare::BareHeap;
+
+use crate::backend::Region;
+use crate::block::TagId;
+use crate::placement::{Freed, Place, Supply};
+use crate::storage::Table;
+use crate::{
+    Block, BlockInfo, Corruption, Error, MIB, Mark, Placement, Progress, Request, Storage,
+};
+use layout::{Layout, Tenant};
+use node::{Id, Zone};
+use paging::Mapping;
+use search::Want;
+
+/// The heap that a pool feeds: the placement to choose when in doubt.
+///
+/// On a backend with pages it reserves a wide range of addresses, backs them on
+/// demand, and moves idle backing to where it is needed. On any other it grows
+/// by segments and gives back the empty ones. Live blocks never move. Small
+/// blocks and long-lived ones are each kept apart from the rest while memory lasts.
+///
+/// Serving a request from the timeline's own free blocks, and freeing, take
+/// constant time. For addresses with no backend, see [`BareHeap`].
+pub struct Heap<S: Storage> {
+    layout: Layout<S>,
+    ranges: S::Regions<Range>,
+    /// Sorted by address.
+    mappings: S::Regions<Mapping>,
+    small_below: u64,
+    segment_bytes: u64,
+    slack_percent: u32,
+    use_pages: bool,
+    wait_only_when_full: bool,
+}
+
+/// Addresses from the backend.
+#[derive(Clone, Copy)]
+struct Range {
+    fence: Id,
+    /// The memory, if the range is a segment and not a reservation.
+    segment: Option<Region>,
+}
+
+impl<S: Storage> Heap<S> {
+    /// An empty heap with the default settings.
+    pub const fn new() -> Self {
+        Self {
+            layout: Layout::new(),
+            ranges: Table::EMPTY,
+            mappings: Table::EMPTY,
+            small_below: MIB,
+            segment_bytes: 2 * MIB,
+            slack_percent: 8,
+            use_pages: true,
+            wait_only_when_full: false,
+        }
+    }
+
+    /// An empty heap whose sizes and addresses are multiples of `granule`, in
+    /// place of 256.
+    ///
+    /// # Errors
+    /// The granule must be a power of two, up to 1 GiB.
+    pub fn with_granule(granule: u64) -> Result<Self, Error> {
+        let mut heap = Self::new();
+        heap.layout.set_granule(granule)?;
+        Ok(heap)
+    }
+
+    /// Keeps blocks under this size apart from larger ones. The default is 1 MiB.
+    #[must_use]
+    pub const fn small_below(mut self, bytes: u64) -> Self {
+        self.small_below = bytes;
+        self
+    }
+
+    /// The size of the segments that smaller blocks share. The default is 2 MiB.
+    #[must_use]
+    pub const fn segment_bytes(mut self, bytes: u64) -> Self {
+        self.segment_bytes = bytes;
+        self
+    }
+
+    /// How far the memory held may pass the peak of live bytes before idle
+    /// memory is moved in place of growing. The default is 8; less costs driver calls.
+    #[must_use]
+    pub const fn slack_percent(mut self, percent: u32) -> Self {
+        self.slack_percent = percent;
+        self
+    }
+
+    /// Whether to use the backend's pages if it has them, as by default, or
+    /// always to grow by segments.
+    #[must_use]
+    pub const fn use_pages(mut self, yes: bool) -> Self {
+        self.use_pages = yes;
+        self
+    }
+
+    /// Whether to grow past the slack rather than make one timeline wait for
+    /// another. That holds more memory, and never spoils overlap while the device has room.
+    #[must_use]
+    pub const fn wait_only_when_full(mut self, yes: bool) -> Self {
+        self.wait_only_when_full = yes;
+        self
+    }
+
+    #[inline(always)]
+    fn zone_for(&self, request: &Request<'_>, size: u64) -> Zone {
+        if request.is_long_lived() {
+            Zone::LongLived
+        } else if size < self.small_below {
+            Zone::Small
+        } else {
+            Zone::Main
+        }
+    }
+
+    /// The backend's page size, if this heap is to use pages.
+    fn page_size(&self, supply: &dyn Supply) -> Option<u64> {
+        let pages = supply.backend().pages().filter(|_| self.use_pages)?;
+        Some(pages.page_size()).filter(|&size| size >= self.layout.granule())
+    }
+
+    fn want(&self, request: &Request<'_>, size: u64, tag: TagId, supply: &dyn Supply) -> Want {
+        Want {
+            size,
+            align: request.alignment().max(self.layout.granule()),
+            zone: self.zone_for(request, size),
+            timeline: request.timeline(),
+            tenant: Tenant {
+                requested_bytes: request.size(),
+                tag,
+            },
+            page_size: self.page_size(supply).unwrap_or(1),
+        }
+    }
+}
+
+impl<S: Storage> Default for Heap<S> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<S: Storage> core::fmt::Debug for Heap<S> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Heap")
+            .field("ranges", &self.ranges.len())
+            .field("chunks", &self.mappings.len())
+            .finish_non_exhaustive()
+    }
+}
+
+impl<S: Storage> Placement for Heap<S> {}
+
+impl<S: Storage> Place for Heap<S> {
+    type Storage = S;
+
+    #[inline(always)]
+    fn size_for(&self, request: &Request<'_>) -> Result<u64, Error> {
+        request.rounded_size(self.layout.granule())
+    }
+
+    #[inline(always)]
+    fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
+        if request.alignment() > self.layout.granule() {
+            return None;
+        }
+        let tenant = Tenant {
+            requested_bytes: request.size(),
+            tag,
+        };
+        self.layout.take(
+            self.zone_for(request, size),
+            request.timeline(),
+            size,
+            tenant,
+        )
+    }
+
+    #[cold]
+    fn take_slowly(
+        &mut self,
+        request: &Request<'_>,
+        size: u64,
+        tag: TagId,
+        supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
+    ) -> Result<Block, Error> {
+        self.layout.open(request.timeline())?;
+        if self.layout.restock()
+            && let Some(block) = self.take(request, size, tag)
+        {
+            return Ok(block);
+        }
+        let want = self.want(request, size, tag, supply);
+        ladder::Ladder {
+            heap: self,
+            supply,
+            progress,
+        }
+        .climb(&want)
+    }
+
+    #[inline(always)]
+    fn put(&mut self, block: &Block, mark: Mark, _: &mut dyn Supply) -> Result<Freed, Error> {
+        self.layout.put(block, mark)
+    }
+
+    fn trim(
+        &mut self,
+        target_bytes: u64,
+        supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
+    ) -> Result<(), Error> {
+        ladder::Ladder {
+            heap: self,
+            supply,
+            progress,
+        }
+        .trim(target_bytes)
+    }
+
+    fn release_all(&mut self, supply: &mut dyn Supply) {
+        ladder::Ladder {
+            heap: self,
+            supply,
+            progress: &mut (),
+        }
+        .release_all();
+    }
+
+    fn walk_blocks(&self, visit: &mut dyn FnMut(BlockInfo, TagId)) {
+        self.ranges
+            .iter()
+            .for_each(|range| self.layout.walk(range.fence, visit));
+    }
+
+    fn check_held(&self) -> Result<u64, Corruption> {
+        self.check_backing()
+    }
+
+    fn bookkeeping_bytes(&self) -> usize {
+        self.layout.bookkeeping_bytes() + self.ranges.bytes() + self.mappings.bytes()
+    }
+}

@@ -1,0 +1,212 @@
+//! Changing a live block where it stands: growing, shrinking and keeping parts.
+//!
+//! Each operation checks everything and secures its nodes before it changes any.
+
+use super::Heap;
+use super::ladder::{Fit, Ladder};
+use super::layout::{Layout, Tenant};
+use super::search::Want;
+use crate::placement::{Freed, Supply};
+use crate::{Block, Error, Mark, Progress, Request, Storage};
+use core::ops::Range;
+
+impl<S: Storage> Layout<S> {
+    /// The addresses that `block` would grow over, if they are vacant and usable.
+    pub fn growth(
+        &self,
+        block: &Block,
+        want: &Want,
+        progress: &mut dyn Progress,
+    ) -> Result<Range<u64>, Error> {
+        let node = self.node_of(block)?;
+        let requested_bytes = want.tenant.requested_bytes;
+        let end = node
+            .address
+            .checked_add(want.size)
+            .ok_or(Error::SizeOverflow { requested_bytes })?;
+        let mut reach = node.end();
+        for next in self
+            .from(node.after)
+            .take_while(|next| next.word.is_vacant() && next.address < end)
+        {
+            let mark = next.word.mark();
+            let usable =
+                mark.is_idle() || mark.timeline() == want.timeline || progress.is_finished(mark);
+            if !usable && !progress.can_order_after(mark) {
+                return Err(Error::WouldBlock { mark });
+            }
+            reach = next.end();
+        }
+        if reach < end {
+            return Err(Error::NoRoomToGrow {
+                requested_bytes,
+                room_bytes: reach - node.address,
+            });
+        }
+        Ok(node.end()..end.max(node.end()))
+    }
+
+    /// Resizes a block whose [`Layout::growth`] is backed. A cut-off tail gets `mark`.
+    pub fn resize(
+        &mut self,
+        block: &mut Block,
+        want: &Want,
+        mark: Mark,
+        progress: &mut dyn Progress,
+    ) -> Result<(), Error> {
+        let (slot, node) = (block.ticket.slot, *self.node_of(block)?);
+        let end = node.address + want.size;
+        if end > node.end() {
+            self.isolate_for(slot, node.end(), end, want.timeline, progress)?;
+            self.links().absorb_next(slot);
+        } else if end < node.end() {
+            self.secure_nodes(1)?;
+            let mut links = self.links();
+            let tail = links.split(slot, end);
+            links.vacate(tail, node.word.made_free(mark));
+        }
+        *block = self.hand_out(
+            slot,
+            Tenant {
+                tag: node.next,
+                ..want.tenant
+            },
+        );
+        Ok(())
+    }
+
+    /// Frees `block` under `mark` but for `ranges` of it. `kept` gets each as a
+    /// block, with its length. Gives what the whole block was.
+    pub fn keep(
+        &mut self,
+        block: &Block,
+        ranges: impl Iterator<Item = Range<u64>> + Clone,
+        mark: Mark,
+        kept: &mut dyn FnMut(Block, u64),
+    ) -> Result<Freed, Error> {
+        let whole = *self.node_of(block)?;
+        let cuts = self.cuts_for(whole.size, ranges.clone())?;
+        self.secure_nodes(cuts)?;
+
+        let vacant = whole.word.made_free(mark);
+        // What is left of the block. It stays live to the end, so nothing merges with it.
+        let mut rest = Some(block.ticket.slot);
+        for range in ranges {
+            let Some(mut piece) = rest else { break };
+            let start = whole.address + range.start;
+            let end = whole.address + range.end.next_multiple_of(self.granule());
+            let mut links = self.links();
+            if links.node(piece).address < start {
+                let skipped = piece;
+                piece = links.split(skipped, start);
+                links.vacate(skipped, vacant);
+            }
+            rest = (end < whole.end()).then(|| links.split(piece, end));
+            let requested_bytes = range.end - range.start;
+            kept(
+                self.hand_out(
+                    piece,
+                    Tenant {
+                        requested_bytes,
+                        tag: whole.next,
+                    },
+                ),
+                requested_bytes,
+            );
+        }
+        if let Some(rest) = rest {
+            self.links().vacate(rest, vacant);
+        }
+        Ok(Freed {
+            requested_bytes: whole.requested_bytes(),
+            tag: whole.next,
+        })
+    }
+
+    /// Checks ranges to keep of a block, and counts the cuts that they need.
+    fn cuts_for(
+        &self,
+        size: u64,
+        ranges: impl Iterator<Item = Range<u64>>,
+    ) -> Result<usize, Error> {
+        let (mut cuts, mut done) = (0, 0);
+        for range in ranges {
+            let problem = if range.is_empty() {
+                "a range to keep is empty"
+            } else if range.end > size {
+                "a range to keep reaches past the end of its block"
+            } else if range.start % self.granule() != 0 {
+                "a range to keep does not start at a multiple of the granule"
+            } else if range.start < done {
+                "the ranges to keep overlap, or are out of order"
+            } else {
+                let end = range.end.next_multiple_of(self.granule());
+                cuts += usize::from(range.start > done) + usize::from(end < size);
+                done = end;
+                continue;
+            };
+            return Err(Error::InvalidArgument(problem));
+        }
+        Ok(cuts)
+    }
+}
+
+impl<S: Storage> Heap<S> {
+    /// What the accounts hold for a live block.
+    pub(crate) fn tenant_of(&self, block: &Block) -> Result<Freed, Error> {
+        let node = self.layout.node_of(block)?;
+        Ok(Freed {
+            requested_bytes: node.requested_bytes(),
+            tag: node.next,
+        })
+    }
+
+    /// What sizes and addresses are multiples of.
+    pub(crate) fn granule(&self) -> u64 {
+        self.layout.granule()
+    }
+
+    /// Gives `block` a new requested size, for use on `mark`'s timeline. A
+    /// cut-off tail is freed under `mark`.
+    pub(crate) fn resize(
+        &mut self,
+        block: &mut Block,
+        requested_bytes: u64,
+        mark: Mark,
+        supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
+    ) -> Result<(), Error> {
+        let request = Request::new(requested_bytes).on(mark.timeline());
+        let want = self.want(&request, request.rounded_size(self.granule())?, 0, supply);
+        let growth = self.layout.growth(block, &want, progress)?;
+        if !growth.is_empty() {
+            let extra = Want {
+                size: growth.end - growth.start,
+                ..want
+            };
+            let mut ladder = Ladder {
+                heap: self,
+                supply,
+                progress,
+            };
+            ladder.refuse_if_doomed(&extra)?;
+            let held_before = ladder.supply.held_bytes();
+            if let Err(error) = ladder.back(block.ticket.slot, growth, &extra, Fit::Roomy) {
+                let _ = ladder.trim(held_before);
+                return Err(error);
+            }
+        }
+        self.layout.resize(block, &want, mark, progress)
+    }
+
+    /// See [`Layout::keep`].
+    pub(crate) fn keep(
+        &mut self,
+        block: &Block,
+        ranges: impl Iterator<Item = Range<u64>> + Clone,
+        mark: Mark,
+        kept: &mut dyn FnMut(Block, u64),
+    ) -> Result<Freed, Error> {
+        self.layout.keep(block, ranges, mark, kept)
+    }
+}
