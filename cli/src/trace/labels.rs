@@ -1,0 +1,65 @@
+//! Tags and call stacks, each kept once.
+
+use hashbrown::HashMap;
+use std::{ops::Index, rc::Rc};
+
+/// An index into [`Labels`].
+pub type LabelId = u32;
+
+/// What a block is for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Label {
+    /// The tag, or the frame that best says who allocated; empty if there is neither.
+    pub name: Rc<str>,
+    /// The frames, innermost first.
+    pub stack: Rc<[Rc<str>]>,
+}
+
+/// A trace's labels.
+#[derive(Debug)]
+pub struct Labels {
+    all: Vec<Label>,
+    ids: HashMap<Label, LabelId>,
+    tags: HashMap<Box<[u8]>, LabelId>,
+}
+
+impl Labels {
+    /// The label of a block with no tag and no stack.
+    pub const NONE: LabelId = 0;
+
+    pub(super) fn intern(&mut self, label: Label) -> LabelId {
+        *self.ids.entry(label).or_insert_with_key(|label| {
+            self.all.push(label.clone());
+            (self.all.len() - 1) as LabelId
+        })
+    }
+
+    pub(super) fn tag(&mut self, tag: &[u8]) -> LabelId {
+        if let Some(&id) = self.tags.get(tag) {
+            return id;
+        }
+        let id = self.intern(Label {
+            name: String::from_utf8_lossy(tag).into(),
+            stack: Rc::default(),
+        });
+        self.tags.insert(tag.into(), id);
+        id
+    }
+}
+
+impl Default for Labels {
+    fn default() -> Self {
+        Self {
+            all: vec![Label::default()],
+            ids: HashMap::from([(Label::default(), Self::NONE)]),
+            tags: HashMap::new(),
+        }
+    }
+}
+
+impl Index<LabelId> for Labels {
+    type Output = Label;
+    fn index(&self, id: LabelId) -> &Label {
+        &self.all[id as usize]
+    }
+}

@@ -1,0 +1,367 @@
+//! RMM's CSV log, of every version, as written or as a spreadsheet saves it.
+//!
+//! Columns are found by name. Only `Action`, `Pointer` and `Size` must be there.
+//! stowmem's own logs add `Tag`, `Held` and `Capacity`.
+
+use super::{
+    Format, IncidentKind, Labels, ReadError, Trace,
+    builder::{Builder, Origin},
+    error::quote,
+    input::{Input, peek},
+    limits,
+    rows::Rows,
+};
+use std::io::BufRead;
+
+/// How much of a file is searched for the header.
+const HEAD_BYTES: usize = 64 << 10;
+const DAY_US: u64 = 24 * 3600 * 1_000_000;
+
+pub(super) fn read(input: Input<'_>) -> Result<Trace, ReadError> {
+    let (head, input) = peek(input, HEAD_BYTES)?;
+    let (delimiter, columns) = find_header(&head)?;
+    let mut log = Log {
+        rows: Rows::new(input, delimiter),
+        columns,
+        builder: Builder::new(Format::RmmLog),
+        clock: Clock::default(),
+    };
+    while log.rows.advance()? {
+        let line = log.rows.line();
+        log.take_row().map_err(|error| error.on_line(line))?;
+    }
+    log.builder.finish()
+}
+
+/// Where each column is.
+#[derive(Clone, Copy, PartialEq)]
+struct Columns {
+    header_line: u64,
+    count: usize,
+    action: usize,
+    pointer: usize,
+    size: usize,
+    stream: Option<usize>,
+    time: Option<usize>,
+    tag: Option<usize>,
+    held: Option<usize>,
+    capacity: Option<usize>,
+}
+
+impl Columns {
+    const NEEDED: [&str; 3] = ["Action", "Pointer", "Size"];
+
+    fn named<'a>(row: &'a Rows<impl BufRead>, name: &'a str) -> impl Iterator<Item = usize> {
+        (0..row.len()).filter(|&index| row.field(index).eq_ignore_ascii_case(name.as_bytes()))
+    }
+
+    fn from_header(row: &Rows<impl BufRead>) -> Result<Self, ReadError> {
+        let refuse = |cause| ReadError::new(cause).on_line(row.line());
+        let optional = |name: &str| {
+            let mut found = Self::named(row, name);
+            match (found.next(), found.next()) {
+                (_, Some(_)) => Err(refuse(format!("the header has two {name} columns"))),
+                (index, None) => Ok(index),
+            }
+        };
+        let [action, pointer, size] = Self::NEEDED.map(|name| {
+            optional(name)?.ok_or_else(|| refuse(format!("the header has no {name} column")))
+        });
+        Ok(Self {
+            header_line: row.line(),
+            count: row.len(),
+            action: action?,
+            pointer: pointer?,
+            size: size?,
+            stream: optional("Stream")?,
+            time: optional("Time")?,
+            tag: optional("Tag")?,
+            held: optional("Held")?,
+            capacity: optional("Capacity")?,
+        })
+    }
+
+    /// How many fields a row must have.
+    fn least(&self) -> usize {
+        let last = self.action.max(self.pointer).max(self.size);
+        last.max(self.stream.unwrap_or(0)) + 1
+    }
+}
+
+/// The delimiter and the columns of the first row that looks like a header.
+fn find_header(head: &[u8]) -> Result<(u8, Columns), ReadError> {
+    let mut nearest = None;
+    for delimiter in *b",;\t|" {
+        let mut rows = Rows::new(head, delimiter);
+        for _ in 0..=limits::TITLE_LINES {
+            if rows.advance() != Ok(true) {
+                break;
+            }
+            let present = |name: &&&str| Columns::named(&rows, name).next().is_some();
+            if Columns::NEEDED.iter().filter(present).count() >= 2 {
+                match Columns::from_header(&rows) {
+                    Ok(columns) => return Ok((delimiter, columns)),
+                    Err(error) => nearest = nearest.or(Some(error)),
+                }
+            }
+        }
+    }
+    Err(nearest.unwrap_or_else(|| {
+        ReadError::new(format!(
+            "neither a pickle nor an RMM log: found no header such as \
+             Thread,Time,Action,Pointer,Size,Stream in a file that starts {}",
+            quote(head)
+        ))
+        .on_line(1)
+    }))
+}
+
+struct Log<R> {
+    rows: Rows<R>,
+    columns: Columns,
+    builder: Builder,
+    clock: Clock,
+}
+
+impl<R: BufRead> Log<R> {
+    fn take_row(&mut self) -> Result<(), ReadError> {
+        if self.rows.line() > limits::EVENTS as u64 {
+            let cause = format!("over the limit of {} lines", limits::EVENTS);
+            return Err(ReadError::new(cause));
+        }
+        let line = self.rows.line() as u32;
+        if self.rows.line() < self.columns.header_line {
+            self.builder.skip(line, "skipped lines above the header");
+        } else if self.rows.line() == self.columns.header_line {
+            if self.columns.stream.is_none() {
+                let note = "there is no Stream column, so everything is on one stream";
+                self.builder.trace.notes.push(note.to_owned());
+            }
+        } else if self.rows.is_whole() || self.last_row_is_usable() {
+            self.take_event(line)?;
+        } else {
+            self.builder
+                .skip(line, "skipped a last line that is cut off");
+        }
+        Ok(())
+    }
+
+    /// Judges a row with no line end, and warns if it may be shorter than it was.
+    fn last_row_is_usable(&mut self) -> bool {
+        let Self { rows, columns, .. } = self;
+        let (last, line) = (rows.len() - 1, rows.line() as u32);
+        let doubtful = if rows.len() < columns.count {
+            return false;
+        } else if Some(last) == columns.stream {
+            match parse_stream(rows.field(last)) {
+                Some(stream) => !self.builder.knows_stream(stream),
+                None => return false,
+            }
+        } else {
+            [columns.size, columns.pointer].contains(&last)
+        };
+        if doubtful {
+            let what = "took a last line with no line end as whole, though it may be cut off";
+            self.builder.remark(line, what);
+        }
+        true
+    }
+
+    fn take_event(&mut self, line: u32) -> Result<(), ReadError> {
+        let columns = self.columns;
+        self.check_shape()?;
+        let action = self.rows.field(columns.action);
+        let is = |name: &str| action.eq_ignore_ascii_case(name.as_bytes());
+        let row = if is("allocate") {
+            Row::Allocate
+        } else if is("free") {
+            Row::Free
+        } else if is("allocate failure") {
+            Row::Incident(IncidentKind::Failure)
+        } else if is("spill") {
+            Row::Incident(IncidentKind::Spill)
+        } else if is("restore") {
+            Row::Incident(IncidentKind::Restore)
+        } else if is("empty_cache") {
+            Row::EmptyCache
+        } else {
+            return self.skip_unknown(line);
+        };
+
+        let stream = match columns.stream {
+            Some(index) => self.parse(index, "Stream", "a number", parse_stream)?,
+            None => 0,
+        };
+        let origin = Origin {
+            line,
+            stream,
+            time_us: self.time_us(line),
+        };
+        let label = match columns.tag {
+            Some(index) => self.builder.trace.labels.tag(self.rows.raw(index)),
+            None => Labels::NONE,
+        };
+        match row {
+            Row::Allocate => {
+                let (address, size) = (self.pointer()?, self.size()?);
+                self.builder.allocate(origin, address, size, label)?;
+            }
+            Row::Free => {
+                let size = parse_bytes(self.rows.field(columns.size));
+                self.builder.free(origin, self.pointer()?, size)?;
+            }
+            Row::Incident(kind) => {
+                let (size, capacity) = (self.size()?, self.extra(columns.capacity));
+                self.builder.incident(origin, kind, size, capacity, label)?;
+            }
+            Row::EmptyCache => self.builder.empty_cache(origin)?,
+        }
+        if let Some(bytes) = self.extra(columns.held) {
+            self.builder.hold(bytes);
+        }
+        Ok(())
+    }
+
+    /// Refuses a row whose fields may have shifted.
+    fn check_shape(&self) -> Result<(), ReadError> {
+        let Self { rows, columns, .. } = self;
+        let spills_over = (columns.count..rows.len()).any(|index| !rows.field(index).is_empty());
+        if rows.len() < columns.least() || spills_over {
+            return Err(ReadError::new(format!(
+                "the header has {} fields but this row has {}, starting with {}",
+                columns.count,
+                rows.len(),
+                quote(rows.field(0))
+            )));
+        }
+        Ok(())
+    }
+
+    fn skip_unknown(&mut self, line: u32) -> Result<(), ReadError> {
+        let header_line = self.columns.header_line;
+        let what = match Columns::from_header(&self.rows) {
+            Ok(again)
+                if (Columns {
+                    header_line,
+                    ..again
+                }) == self.columns =>
+            {
+                "skipped repeats of the header".to_owned()
+            }
+            Ok(_) => return Err(ReadError::new("a second header has other columns")),
+            Err(_) => {
+                let action = quote(self.rows.field(self.columns.action));
+                format!("skipped rows with the unknown action {action}")
+            }
+        };
+        self.builder.skip(line, &what);
+        Ok(())
+    }
+
+    fn time_us(&mut self, line: u32) -> Option<u64> {
+        let time = parse_time(self.rows.field(self.columns.time?));
+        if time.is_none() {
+            let what = "ignored times that are not HH:MM:SS.micros";
+            self.builder.remark(line, what);
+        }
+        time.map(|time| self.clock.since_first_midnight(time))
+    }
+
+    fn pointer(&self) -> Result<u64, ReadError> {
+        let expected = "a hexadecimal address";
+        self.parse(self.columns.pointer, "Pointer", expected, parse_pointer)
+    }
+
+    fn size(&self) -> Result<u64, ReadError> {
+        let expected = "a whole number of bytes, in plain digits and under 2^64";
+        self.parse(self.columns.size, "Size", expected, parse_bytes)
+    }
+
+    /// A figure that only some rows have.
+    fn extra(&self, column: Option<usize>) -> Option<u64> {
+        parse_bytes(self.rows.field(column?))
+    }
+
+    fn parse(
+        &self,
+        index: usize,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&[u8]) -> Option<u64>,
+    ) -> Result<u64, ReadError> {
+        let field = self.rows.field(index);
+        parse(field)
+            .ok_or_else(|| ReadError::new(format!("{name} {} is not {expected}", quote(field))))
+    }
+}
+
+enum Row {
+    Allocate,
+    Free,
+    EmptyCache,
+    Incident(IncidentKind),
+}
+
+/// Follows a time of day across midnight.
+#[derive(Default)]
+struct Clock {
+    days: u64,
+    last_us: u64,
+}
+
+impl Clock {
+    fn since_first_midnight(&mut self, time_of_day_us: u64) -> u64 {
+        let mut now = time_of_day_us.saturating_add(self.days.saturating_mul(DAY_US));
+        if self.last_us.saturating_sub(now) > DAY_US / 2 {
+            self.days += 1;
+            now = now.saturating_add(DAY_US);
+        } else if self.days > 0 && now.saturating_sub(self.last_us) > DAY_US - 1_000_000 {
+            // Another thread's row from just before midnight.
+            return self.last_us;
+        }
+        self.last_us = now;
+        now
+    }
+}
+
+fn parse_digits(text: &[u8], radix: u32) -> Option<u64> {
+    text.first()?;
+    text.iter().try_fold(0u64, |value, &byte| {
+        let digit = char::from(byte).to_digit(radix)?;
+        value.checked_mul(radix.into())?.checked_add(digit.into())
+    })
+}
+
+/// Data frames write `1024.0`. `1.000` could be a thousand, so it is not taken.
+fn parse_bytes(text: &[u8]) -> Option<u64> {
+    let whole = (text.strip_suffix(b".0")).or_else(|| text.strip_suffix(b".00"));
+    parse_digits(whole.unwrap_or(text), 10)
+}
+
+fn parse_pointer(text: &[u8]) -> Option<u64> {
+    match text {
+        [b'0', b'x' | b'X', digits @ ..] => parse_digits(digits, 16),
+        _ if text.eq_ignore_ascii_case(b"(nil)") => Some(0),
+        _ => parse_digits(text, 16),
+    }
+}
+
+fn parse_stream(text: &[u8]) -> Option<u64> {
+    parse_bytes(text).or_else(|| parse_pointer(text))
+}
+
+/// Microseconds since midnight, from `HH:MM:SS.micros` or `HH:MM:SS:micros`.
+fn parse_time(text: &[u8]) -> Option<u64> {
+    let mut parts = text.splitn(3, |&byte| byte == b':');
+    let (hours, minutes) = (parts.next()?, parts.next()?);
+    let mut parts = (parts.next()?).splitn(2, |byte| b":.,".contains(byte));
+    let seconds = [hours, minutes, parts.next()?]
+        .into_iter()
+        .try_fold(0u64, |sum, part| {
+            sum.checked_mul(60)?.checked_add(parse_digits(part, 10)?)
+        })?;
+    let fraction = parts.next().unwrap_or(b"0");
+    let fraction = &fraction[..fraction.len().min(6)];
+    let micros = parse_digits(fraction, 10)? * 10u64.pow(6 - fraction.len() as u32);
+    seconds.checked_mul(1_000_000)?.checked_add(micros)
+}
