@@ -43,6 +43,10 @@ impl Extents {
         range
     }
 
+    pub(crate) fn largest(&self) -> u64 {
+        self.by_len_and_start.last().map_or(0, |&(len, _)| len)
+    }
+
     /// Forgets one whole free range.
     pub(crate) fn remove(&mut self, range: &Range<u64>) {
         self.ends_by_start.remove(&range.start);

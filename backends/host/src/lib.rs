@@ -3,6 +3,9 @@
 //! [`Host`] gives out `mmap` memory that is committed when it is touched and goes
 //! back to the system when it is released. Its streams are worker threads.
 //!
+//! Three kinds of file stand below it: a [`SwapFile`] of a fixed length, a
+//! [`SwapSpace`] that is allocated from, and a read-only [`WeightFile`].
+//!
 //! ```
 //! use stowmem_core::{Backend, MIB, backend::HostAccess};
 //! use stowmem_host::Host;
@@ -23,8 +26,13 @@ mod memory;
 mod os;
 mod queue;
 mod streams;
+mod swap;
 
 pub use host::{Host, HostBuilder};
+pub use swap::{
+    Checksum, Extent, FileBytes, IoCall, SwapBuffer, SwapError, SwapErrorKind, SwapFile, SwapSpace,
+    WeightFile,
+};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -32,3 +40,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// The examples in the manual are tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/backends.md")]
+#[doc = include_str!("../../../docs/swap.md")]
+struct Manual;

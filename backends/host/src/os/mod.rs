@@ -3,9 +3,12 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("stowmem-host runs on Linux only");
 
+pub(crate) mod file;
+
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::ffi::c_void;
+use std::fs::File;
 use std::io;
 use std::ptr::{self, NonNull};
 use stowmem_core::{BackendError, BackendErrorKind, Error};
@@ -70,6 +73,20 @@ impl Mapping {
         // SAFETY: this advice changes no byte. A kernel with no huge pages refuses it, harmlessly.
         let _ = unsafe { mm::madvise(mapping.raw(), mapping.len, advice) };
         Ok(mapping)
+    }
+
+    /// Shows a file from `offset`, a multiple of the page size. Stores reach the
+    /// file only if it is `shared`. Touching a page past the file's end is SIGBUS.
+    pub(crate) fn of_file(file: &File, offset: u64, len: u64, shared: bool) -> io::Result<Self> {
+        let flags = if shared {
+            MapFlags::SHARED
+        } else {
+            MapFlags::PRIVATE | MapFlags::NORESERVE
+        };
+        // SAFETY: the kernel chooses the addresses, so nothing is replaced.
+        Self::new(len, |len| unsafe {
+            mm::mmap(ptr::null_mut(), len, READ_WRITE, flags, file, offset)
+        })
     }
 
     pub(crate) fn address(&self) -> u64 {
