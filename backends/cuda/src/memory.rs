@@ -26,7 +26,8 @@ pub(crate) fn aligned_region(
     })?;
     let mut base = allocate(size)?;
     if !base.is_multiple_of(align) {
-        free(base)?;
+        // Nobody else could free it later, so one refusal is not the end.
+        free(base).or_else(|_| free(base))?;
         base = allocate(padded)?;
     }
     let mut region = Region::new(base.next_multiple_of(align), size);

@@ -1,0 +1,128 @@
+//! The promises of `Pages`.
+
+use super::regions::check_apart;
+use super::rig::{Outcome, Rig, Stop, ensure, pattern};
+use stowmem_core::backend::{Capabilities, Chunk, Pages};
+
+impl<'a> Rig<'a> {
+    fn pages(&self) -> Outcome<(&'a dyn Pages, u64)> {
+        let pages = self.backend.pages().ok_or(Stop::Lacks("pages"))?;
+        let page = pages.page_size();
+        ensure!(page.is_power_of_two(), "the page size is {page}");
+        Ok((pages, page))
+    }
+
+    fn reservation(&self, size: u64) -> Outcome<u64> {
+        let (pages, _) = self.pages()?;
+        let address = pages.reserve(size)?;
+        // SAFETY: later mappings are undone first.
+        self.defer(move || unsafe { pages.unreserve(address, size) });
+        Ok(address)
+    }
+
+    fn chunk(&self, size: u64) -> Outcome<Chunk> {
+        let (pages, _) = self.pages()?;
+        let chunk = pages.create(size)?;
+        // SAFETY: later mappings are undone first.
+        self.defer(move || unsafe { pages.destroy(chunk) });
+        ensure!(chunk.size == size, "{chunk:?} was made for {size} bytes");
+        Ok(chunk)
+    }
+
+    /// # Safety
+    /// As `Pages::map`, and the reservation and chunk outlive this rig.
+    unsafe fn map(&self, address: u64, chunk: Chunk) -> Outcome {
+        let (pages, _) = self.pages()?;
+        // SAFETY: the caller's promise.
+        unsafe { pages.map(address, chunk) }?;
+        // SAFETY: it is mapped, and the device is idle by then.
+        self.defer(move || unsafe { pages.unmap(address, chunk) });
+        Ok(())
+    }
+}
+
+pub(super) fn reservations_are_aligned_apart_and_free(rig: &Rig<'_>) -> Outcome {
+    let (_, page) = rig.pages()?;
+    let mut ranges = Vec::new();
+    // On a small device, these would leave no room for the region if they cost memory.
+    for size in [page, 3 * page, 64 * page] {
+        let address = rig.reservation(size)?;
+        ensure!(
+            address.is_multiple_of(page),
+            "{address:#x} is not on a page"
+        );
+        ranges.push((address, size));
+    }
+    ranges.push((rig.memory(page)?, page));
+    check_apart(ranges)
+}
+
+pub(super) fn bad_page_sizes_are_errors(rig: &Rig<'_>) -> Outcome {
+    let (pages, page) = rig.pages()?;
+    let largest = page.wrapping_neg();
+    for size in [0, largest] {
+        ensure!(pages.reserve(size).is_err(), "{size} bytes were reserved");
+    }
+    ensure!(pages.create(0).is_err(), "an empty chunk was made");
+    if let Some(capacity) = rig.backend.capacity().filter(|&bytes| bytes < 1 << 62) {
+        let result = pages.create((capacity + 1).next_multiple_of(page));
+        let is_refused = result.is_err_and(|error| error.is_out_of_memory());
+        ensure!(is_refused, "a chunk larger than the device gave {result:?}");
+    }
+    rig.chunk(page).map(drop)
+}
+
+pub(super) fn mapped_chunks_join_into_one_range(rig: &Rig<'_>) -> Outcome {
+    let (_, page) = rig.pages()?;
+    let start = rig.reservation(5 * page)?;
+    let (small, large) = (rig.chunk(page)?, rig.chunk(2 * page)?);
+    let half = page.min(500);
+    let (seam, bytes) = (start + 3 * page, pattern(4, 2 * half as usize));
+    // SAFETY: the mappings are apart and within the reservation, and the bytes within them.
+    unsafe {
+        rig.map(seam, small)?;
+        rig.map(start + page, large)?;
+        rig.write(seam - half, &bytes)?;
+        rig.expect(seam, &bytes[half as usize..])?;
+        rig.expect(seam - half, &bytes)
+    }
+}
+
+pub(super) fn a_chunk_can_move_to_another_address(rig: &Rig<'_>) -> Outcome {
+    let (_, page) = rig.pages()?;
+    let start = rig.reservation(3 * page)?;
+    let (mover, neighbour) = (rig.chunk(page)?, rig.chunk(page)?);
+    let len = page.min(500) as usize;
+    // SAFETY: each page has one chunk at a time, since an inner rig unmaps its own.
+    unsafe {
+        rig.map(start + page, neighbour)?;
+        rig.write(start + page, &pattern(5, len))?;
+        for (seed, address) in [start, start + 2 * page, start].into_iter().enumerate() {
+            Rig::run(rig.backend, |inner| {
+                inner.map(address, mover)?;
+                inner.write(address, &pattern(seed, len))?;
+                inner.expect(address, &pattern(seed, len))
+            })?;
+        }
+        rig.expect(start + page, &pattern(5, len))
+    }
+}
+
+pub(super) fn an_aliased_chunk_keeps_its_contents(rig: &Rig<'_>) -> Outcome {
+    if !rig.backend.capabilities().contains(Capabilities::ALIASING) {
+        return Err(Stop::Lacks("aliasing"));
+    }
+    let (_, page) = rig.pages()?;
+    let (old, new) = (rig.reservation(page)?, rig.reservation(page)?);
+    let (chunk, bytes) = (rig.chunk(page)?, pattern(6, page.min(500) as usize));
+    // SAFETY: the backend allows a second mapping, and the inner rig undoes only the first.
+    unsafe {
+        Rig::run(rig.backend, |inner| {
+            inner.map(old, chunk)?;
+            inner.write(old, &bytes)?;
+            rig.map(new, chunk)?;
+            inner.expect(new, &bytes)
+        })?;
+        rig.expect(new, &bytes)
+    }
+}

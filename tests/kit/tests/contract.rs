@@ -1,0 +1,144 @@
+//! The contract suite catches backends that break their promises.
+
+use std::cell::RefCell;
+use stowmem_core::backend::{Copies, RawStream, Region, Streams};
+use stowmem_core::{Backend, Error, MIB, Request};
+use stowmem_sim::Sim;
+use stowmem_testkit::contract;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flaw {
+    None,
+    IgnoresAlignment,
+    OverstatesSize,
+    Leaks,
+    HidesShortage,
+    FillsTooMuch,
+    WrongStream,
+}
+
+/// The simulator's addresses lead nowhere, so it is harmless to lie about them.
+struct Flawed(Sim, Flaw, RefCell<Vec<Region>>);
+
+// SAFETY: see above.
+unsafe impl Backend for Flawed {
+    fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
+        let mut region = match (self.0.acquire(request), self.1) {
+            (Err(_), Flaw::HidesShortage) => return Err(Error::Unsupported("that")),
+            (result, _) => result?,
+        };
+        let mut originals = self.2.borrow_mut();
+        originals.push(region);
+        region.token[0] = originals.len() as u64 - 1;
+        match self.1 {
+            Flaw::IgnoresAlignment => region.address += 1,
+            Flaw::OverstatesSize => region.size += 1 << 40,
+            _ => {}
+        }
+        Ok(region)
+    }
+
+    unsafe fn release(&self, region: Region) -> Result<(), Error> {
+        let original = self.2.borrow()[region.token[0] as usize];
+        match self.1 {
+            Flaw::Leaks => Ok(()),
+            // SAFETY: it is the simulator's region again.
+            _ => unsafe { self.0.release(original) },
+        }
+    }
+
+    fn capacity(&self) -> Option<u64> {
+        self.0.capacity()
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        self.0.streams()
+    }
+
+    fn copies(&self) -> Option<&dyn Copies> {
+        Some(self)
+    }
+}
+
+// SAFETY: see above. Host memory is passed on as it is.
+unsafe impl Copies for Flawed {
+    unsafe fn fill(&self, on: RawStream, to: u64, byte: u8, size: u64) -> Result<(), Error> {
+        let size = size + u64::from(self.1 == Flaw::FillsTooMuch);
+        let on = if self.1 == Flaw::WrongStream {
+            RawStream::DEFAULT
+        } else {
+            on
+        };
+        // SAFETY: the simulator checks the range.
+        unsafe { self.0.fill(on, to, byte, size) }
+    }
+
+    unsafe fn upload(
+        &self,
+        on: RawStream,
+        to: u64,
+        from: *const u8,
+        size: u64,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.upload(on, to, from, size) }
+    }
+
+    unsafe fn download(
+        &self,
+        on: RawStream,
+        to: *mut u8,
+        from: u64,
+        size: u64,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.download(on, to, from, size) }
+    }
+
+    unsafe fn copy(&self, on: RawStream, to: u64, from: u64, size: u64) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.copy(on, to, from, size) }
+    }
+}
+
+fn check(flaw: Flaw) -> Result<contract::Report, contract::Breach> {
+    let sim = Sim::builder().capacity(64 * MIB).build().unwrap();
+    contract::check(&Flawed(sim, flaw, RefCell::default()))
+}
+
+#[test]
+fn each_flaw_is_caught_by_the_clause_that_it_breaks() {
+    for (flaw, clause) in [
+        (
+            Flaw::IgnoresAlignment,
+            "regions_are_large_enough_aligned_and_apart",
+        ),
+        (
+            Flaw::OverstatesSize,
+            "regions_are_large_enough_aligned_and_apart",
+        ),
+        (Flaw::Leaks, "a_full_device_says_so_and_recovers"),
+        (
+            Flaw::HidesShortage,
+            "more_than_the_capacity_is_out_of_memory",
+        ),
+        (
+            Flaw::FillsTooMuch,
+            "fills_and_copies_touch_exactly_their_range",
+        ),
+        (Flaw::WrongStream, "a_stream_runs_its_work_in_order"),
+    ] {
+        assert_eq!(check(flaw).unwrap_err().clause, clause);
+    }
+}
+
+#[test]
+fn what_a_backend_lacks_is_reported_as_skipped() {
+    let report = check(Flaw::None).unwrap();
+    assert!(report.passed.contains(&"a_stream_runs_its_work_in_order"));
+    assert!(
+        report
+            .skipped
+            .contains(&("mapped_chunks_join_into_one_range", "pages"))
+    );
+}
