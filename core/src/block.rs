@@ -1,6 +1,6 @@
 //! The handle to allocated memory, and what a walk says of each block.
 
-use crate::{Mark, Name};
+use crate::{Error, Mark, Name};
 use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
 
@@ -56,6 +56,25 @@ pub(crate) struct Ticket {
     pub serial: u64,
 }
 
+impl Ticket {
+    /// The slot, if the ticket is `owner`'s and `serial_in` says that it is still current.
+    #[inline(always)]
+    pub fn slot_in(
+        &self,
+        owner: Owner,
+        serial_in: impl FnOnce(usize) -> Option<u64>,
+    ) -> Result<usize, Error> {
+        let slot = self.slot as usize;
+        if self.owner != owner {
+            Err(Error::ForeignHandle)
+        } else if serial_in(slot) != Some(self.serial) {
+            Err(Error::StaleHandle)
+        } else {
+            Ok(slot)
+        }
+    }
+}
+
 /// Tells one allocator's blocks from another's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Owner(pub u32);
@@ -107,6 +126,19 @@ pub enum BlockState {
         /// The work that used it last.
         mark: Mark,
     },
+}
+
+impl BlockInfo {
+    pub(crate) const fn live(address: u64, size: u64, requested_bytes: u64) -> Self {
+        Self {
+            address,
+            size,
+            state: BlockState::Live {
+                requested_bytes,
+                tag: None,
+            },
+        }
+    }
 }
 
 impl fmt::Display for BlockInfo {

@@ -12,8 +12,11 @@
 extern crate alloc;
 
 pub mod backend;
+mod bare;
 mod block;
+mod buddy;
 mod budget;
+mod classes;
 mod error;
 mod heap;
 mod mark;
@@ -21,19 +24,30 @@ mod name;
 mod placement;
 mod pool;
 mod request;
+mod reuse;
+mod router;
+mod stack;
 mod storage;
 mod sync;
 
 pub use backend::Backend;
+pub use bare::Bare;
 pub use block::{Block, BlockInfo, BlockState, RawBlock};
+pub use buddy::Buddy;
 pub use budget::{Budget, BudgetCell, BudgetStats, Limit, Reservation};
+pub use classes::SizeClasses;
 pub use error::{BackendError, BackendErrorKind, Corruption, Error, Rejected};
 pub use heap::{BareHeap, Heap};
 pub use mark::{Mark, Progress, Timeline};
 pub use name::Name;
 pub use placement::Placement;
-pub use pool::{Budgets, Counter, Leaks, Limits, Pool, Scope, Stats, Survey, TagStats};
+pub use pool::{
+    Budgets, Counter, Leaks, Limits, LockedPool, Pool, Reclaim, Scope, Scoped, Stats, Survey,
+    TagStats,
+};
 pub use request::Request;
+pub use router::Router;
+pub use stack::{Stack, StackStats};
 #[cfg(feature = "alloc")]
 pub use storage::Growing;
 pub use storage::{Fixed, Storage};

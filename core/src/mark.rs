@@ -122,3 +122,17 @@ impl Progress for () {
         mark.is_idle()
     }
 }
+
+impl<P: Progress + ?Sized> Progress for &mut P {
+    fn is_finished(&mut self, mark: Mark) -> bool {
+        (**self).is_finished(mark)
+    }
+
+    fn can_order_after(&mut self, mark: Mark) -> bool {
+        (**self).can_order_after(mark)
+    }
+
+    fn order_after(&mut self, mark: Mark) -> Result<(), Error> {
+        (**self).order_after(mark)
+    }
+}

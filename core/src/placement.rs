@@ -16,6 +16,19 @@ pub trait Place {
     /// Checks a request, and gives the size of the block that would serve it.
     fn size_for(&self, request: &Request<'_>) -> Result<u64, Error>;
 
+    /// A power of two that every block's size is a multiple of.
+    fn least_size(&self) -> u64 {
+        self.size_for(&Request::new(1))
+            .ok()
+            .filter(|size| size.is_power_of_two())
+            .unwrap_or(1)
+    }
+
+    /// The size of memory that it has from elsewhere than its supply.
+    fn borrowed_bytes(&self) -> u64 {
+        0
+    }
+
     /// The fast path: serves a checked request of `size` bytes from memory that
     /// its timeline can use at once, or gives up.
     fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block>;

@@ -85,6 +85,17 @@ impl<T, const N: usize> Table<T> for heapless::Vec<T, N> {
     }
 }
 
+/// `S`, with room for only as many blocks as it has for regions.
+pub(crate) struct Few<S>(core::marker::PhantomData<S>);
+
+impl<S: Storage> Storage for Few<S> {}
+
+impl<S: Storage> Tables for Few<S> {
+    type Blocks<T> = S::Regions<T>;
+    type Regions<T> = S::Regions<T>;
+    type Timelines<T> = S::Timelines<T>;
+}
+
 /// Bookkeeping that grows on the global allocator.
 #[cfg(feature = "alloc")]
 #[derive(Debug)]

@@ -15,6 +15,7 @@
 mod access;
 mod pages;
 mod streams;
+mod window;
 
 pub use access::{Copies, HostAccess};
 pub use pages::{Chunk, Pages};
@@ -22,7 +23,10 @@ pub use streams::{
     EventKind, Graphs, RawEvent, RawGraph, RawStream, StreamStatus, Streams, TaskFn,
 };
 
-use crate::{Error, Mark, Request};
+pub use window::Window;
+
+use crate::{Error, Mark, Progress, Request};
+use core::ptr::NonNull;
 
 /// A contiguous piece of a backend's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +103,17 @@ pub unsafe trait Backend {
     /// Gets a region. Any size and alignment must give a region or an error.
     fn acquire(&self, request: Request<'_>) -> Result<Region, Error>;
 
+    /// As [`Backend::acquire`], for a backend with [`Capabilities::MARKS`] to
+    /// learn from `progress` which of its memory is no longer in use.
+    fn acquire_with(
+        &self,
+        request: Request<'_>,
+        progress: &mut dyn Progress,
+    ) -> Result<Region, Error> {
+        let _ = progress;
+        self.acquire(request)
+    }
+
     /// Returns a region. On failure the caller still holds it.
     ///
     /// # Safety
@@ -161,6 +176,13 @@ macro_rules! forward_backend {
             fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
                 (**self).acquire(request)
             }
+            fn acquire_with(
+                &self,
+                request: Request<'_>,
+                progress: &mut dyn Progress,
+            ) -> Result<Region, Error> {
+                (**self).acquire_with(request, progress)
+            }
             unsafe fn release(&self, region: Region) -> Result<(), Error> {
                 // SAFETY: the caller's promise is about this same backend.
                 unsafe { (**self).release(region) }
@@ -196,6 +218,37 @@ macro_rules! forward_backend {
     };
 }
 
+/// A backend that its owner lends for one call at a time, and may move between calls.
+pub(crate) struct Lent<B: ?Sized>(Option<NonNull<B>>);
+
+// SAFETY: the pointer is used only by the thread that last set it from a reference.
+unsafe impl<B: ?Sized> Send for Lent<B> {}
+
+impl<B: ?Sized> Lent<B> {
+    pub const UNSET: Self = Self(None);
+
+    /// # Safety
+    /// Until the next such call, `self` is used only on this thread, and while `backend` is borrowed.
+    #[inline]
+    pub unsafe fn point_at(&mut self, backend: &B) {
+        self.0 = Some(NonNull::from(backend));
+    }
+}
+
+impl<B: ?Sized> core::ops::Deref for Lent<B> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
+        // SAFETY: the caller of `point_at` promised that the reference is still borrowed.
+        unsafe {
+            self.0
+                .expect("a backend is lent before it is used")
+                .as_ref()
+        }
+    }
+}
+
+forward_backend!(Lent<B>);
 forward_backend!(&B);
 #[cfg(feature = "alloc")]
 forward_backend!(alloc::boxed::Box<B>);

@@ -7,6 +7,7 @@
 
 mod gauge;
 mod limits;
+mod locked;
 mod report;
 mod reshape;
 mod source;
@@ -14,23 +15,28 @@ mod tags;
 
 pub use gauge::Counter;
 pub use limits::{Budgets, Limits};
+pub use locked::{LockedPool, Reclaim, Scoped};
 pub use report::{Leaks, Scope, Stats, Survey};
 pub use tags::TagStats;
 
 use crate::block::{Owner, TagId};
 use crate::placement::{Freed, Supply};
+use crate::reuse::keeps_marks;
 use crate::{
     Backend, Block, BlockState, Error, Lock, Mark, Placement, Progress, Rejected, Request,
     Reservation,
 };
+use core::cell::RefCell;
 use limits::{charged, refund};
-use source::{Accounts, Source};
+use source::SharedProgress;
+pub(crate) use source::{Accounts, Source};
 use tags::Tags;
 
 /// Hands out blocks of a [`Backend`]'s memory, where its [`Placement`] says.
 ///
 /// Dropping it gives all its memory back, handed out or not. If freed blocks
-/// still carry marks and the backend has streams, it waits for the device first.
+/// still carry marks and the backend has streams, it waits for the device first,
+/// unless the backend is a pool that can take the marks over.
 pub struct Pool<P: Placement, B: Backend, C: Limits = ()> {
     placement: P,
     accounts: Accounts,
@@ -44,11 +50,7 @@ pub struct Pool<P: Placement, B: Backend, C: Limits = ()> {
 /// The pool's [`Source`], borrowing only the fields that it needs.
 macro_rules! source {
     ($pool:ident) => {
-        &mut Source {
-            backend: &$pool.backend,
-            limits: &$pool.limits,
-            accounts: &mut $pool.accounts,
-        }
+        &mut Source::new(&$pool.backend, &$pool.limits, &mut $pool.accounts)
     };
 }
 
@@ -148,12 +150,15 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     ) -> Result<Block, Error> {
         let size = self.placement.size_for(&request)?;
         let tagging = self.tags.prepare(request.tag_name())?;
-        let block = self.with_charge(size, size - prepaid, |placement, supply| match placement
-            .take(&request, size, tagging.id)
-        {
-            Some(block) => Ok(block),
-            None => placement.take_slowly(&request, size, tagging.id, supply, progress),
-        })?;
+        let block = self.with_charge(
+            size,
+            size - prepaid,
+            progress,
+            |placement, supply, progress| match placement.take(&request, size, tagging.id) {
+                Some(block) => Ok(block),
+                None => placement.take_slowly(&request, size, tagging.id, supply, progress),
+            },
+        )?;
         debug_assert_eq!(block.size, size);
         self.tags.commit(tagging);
         self.note_out(request.size(), size, 1, tagging.id);
@@ -165,18 +170,30 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         &mut self,
         size: u64,
         charge: u64,
-        serve: impl FnOnce(&mut P, &mut dyn Supply) -> Result<T, Error>,
+        progress: &mut dyn Progress,
+        serve: impl FnOnce(&mut P, &mut dyn Supply, &mut dyn Progress) -> Result<T, Error>,
     ) -> Result<T, Error> {
         // Refused first, so that it takes no share of a budget even for a moment.
-        if let Some(capacity_bytes) = self.backend.capacity().filter(|&bytes| size > bytes) {
+        if let Some(capacity_bytes) = self.capacity().filter(|&bytes| size > bytes) {
             return Err(Error::NeverFits {
                 requested_bytes: size,
                 capacity_bytes,
             });
         }
         charged(self.limits.on_handed_out(), charge, || {
-            serve(&mut self.placement, source!(self))
+            let progress = RefCell::new(progress);
+            let source = source!(self);
+            source.progress = Some(SharedProgress(&progress));
+            serve(&mut self.placement, source, &mut SharedProgress(&progress))
         })
+    }
+
+    fn capacity(&self) -> Option<u64> {
+        Some(
+            self.backend
+                .capacity()?
+                .max(self.placement.borrowed_bytes()),
+        )
     }
 
     #[inline(always)]
@@ -199,6 +216,22 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         }
     }
 
+    /// Lends a block to `work`, and frees it afterwards.
+    ///
+    /// # Errors
+    /// As [`Pool::alloc`], and then `work` is not run.
+    #[inline]
+    pub fn scoped<'r, R>(
+        &mut self,
+        request: impl Into<Request<'r>>,
+        work: impl FnOnce(&mut Self, &Block) -> R,
+    ) -> Result<R, Error> {
+        let block = self.alloc(request)?;
+        let outcome = work(self, &block);
+        self.free(block).map_err(|rejected| rejected.error)?;
+        Ok(outcome)
+    }
+
     /// Takes back a block that no work uses. It never needs new bookkeeping.
     ///
     /// # Errors
@@ -210,6 +243,9 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
 
     /// Takes back a block that work up to `mark` may still use. Until that work
     /// ends, only requests on its timeline get the memory.
+    ///
+    /// The work includes what was queued on the request's timeline before the
+    /// block was allocated, since that may have been using the same memory.
     ///
     /// # Errors
     /// As [`Pool::free`].
@@ -308,17 +344,7 @@ impl<P: Placement, B: Backend, L: Lock> Pool<P, B, Budgets<'_, L>> {
 
 impl<P: Placement, B: Backend, C: Limits> Drop for Pool<P, B, C> {
     fn drop(&mut self) {
-        if let Some(streams) = self.backend.streams() {
-            let mut marked = false;
-            self.placement.walk_blocks(&mut |block, _| {
-                marked |= matches!(block.state, BlockState::Free { mark } if !mark.is_idle());
-            });
-            if marked {
-                // A device that can't be waited for runs nothing more.
-                let _ = streams.sync_device();
-            }
-        }
-        self.placement.release_all(source!(self));
+        dismantle(&mut self.placement, source!(self));
         refund(
             self.limits.on_handed_out(),
             self.accounts.handed_out.current(),
@@ -326,4 +352,21 @@ impl<P: Placement, B: Backend, C: Limits> Drop for Pool<P, B, C> {
         // What the backend refused is no longer this pool's to answer for.
         refund(self.limits.on_held(), self.accounts.held.current());
     }
+}
+
+/// Gives all memory back, first waiting for any work whose marks can't go with it.
+pub(crate) fn dismantle(placement: &mut impl Placement, supply: &mut dyn Supply) {
+    if let Some(streams) = supply.backend().streams() {
+        let (mut work, mut live) = (Some(Mark::IDLE), false);
+        placement.walk_blocks(&mut |block, _| match block.state {
+            BlockState::Free { mark } => work = work.and_then(|work| work.join(mark)),
+            BlockState::Live { .. } => live = true,
+        });
+        let passes_on = keeps_marks(supply.backend()) && !live;
+        if !work.is_some_and(|work| work.is_idle() || passes_on) {
+            // A device that can't be waited for runs nothing more.
+            let _ = streams.sync_device();
+        }
+    }
+    placement.release_all(supply);
 }

@@ -100,7 +100,8 @@ impl<S: Storage, B: Backend, C: Limits> Pool<Heap<S>, B, C> {
         self.with_charge(
             new_size,
             new_size.saturating_sub(old_size),
-            |heap, supply| heap.resize(block, size, mark, supply, progress),
+            progress,
+            |heap, supply, progress| heap.resize(block, size, mark, supply, progress),
         )?;
         self.note_change(
             (was.requested_bytes, old_size, 1),

@@ -6,7 +6,8 @@ use super::gauge::Gauge;
 use super::limits::{Limits, charged, refund};
 use crate::backend::{Backend, Chunk, Pages, Region};
 use crate::placement::Supply;
-use crate::{Budget, Error, Request};
+use crate::{Budget, Error, Mark, Progress, Request};
+use core::cell::RefCell;
 
 #[derive(Debug)]
 pub(crate) struct Accounts {
@@ -16,6 +17,8 @@ pub(crate) struct Accounts {
     pub held: Gauge,
     /// Regions and chunks.
     pub pieces: Gauge,
+    /// Covers the marks of the regions that the last request acquired.
+    pub inherited: Mark,
 }
 
 impl Accounts {
@@ -25,6 +28,7 @@ impl Accounts {
         blocks: Gauge::ZERO,
         held: Gauge::ZERO,
         pieces: Gauge::ZERO,
+        inherited: Mark::IDLE,
     };
 
     pub fn gauges(&mut self) -> [&mut Gauge; 5] {
@@ -40,12 +44,41 @@ impl Accounts {
 
 /// Lends a placement the parts of its pool that it may use.
 pub(crate) struct Source<'p, B, C> {
-    pub backend: &'p B,
-    pub limits: &'p C,
-    pub accounts: &'p mut Accounts,
+    backend: &'p B,
+    limits: &'p C,
+    accounts: &'p mut Accounts,
+    pub progress: Option<SharedProgress<'p>>,
 }
 
-impl<B: Backend, C: Limits> Source<'_, B, C> {
+/// A request's progress, which both its placement and a parent pool ask.
+#[derive(Clone, Copy)]
+pub(crate) struct SharedProgress<'p>(pub &'p RefCell<dyn Progress + 'p>);
+
+impl Progress for SharedProgress<'_> {
+    fn is_finished(&mut self, mark: Mark) -> bool {
+        self.0.borrow_mut().is_finished(mark)
+    }
+
+    fn can_order_after(&mut self, mark: Mark) -> bool {
+        self.0.borrow_mut().can_order_after(mark)
+    }
+
+    fn order_after(&mut self, mark: Mark) -> Result<(), Error> {
+        self.0.borrow_mut().order_after(mark)
+    }
+}
+
+impl<'p, B: Backend, C: Limits> Source<'p, B, C> {
+    #[inline(always)]
+    pub fn new(backend: &'p B, limits: &'p C, accounts: &'p mut Accounts) -> Self {
+        Self {
+            backend,
+            limits,
+            accounts,
+            progress: None,
+        }
+    }
+
     fn pages(&self) -> Result<&dyn Pages, Error> {
         self.backend.pages().ok_or(Error::Unsupported("pages"))
     }
@@ -96,7 +129,10 @@ impl<B: Backend, C: Limits> Supply for Source<'_, B, C> {
         let budget = self.limits.on_held();
         let expected = request.rounded_size(self.backend.granularity())?;
         let region = charged(budget, expected, || {
-            let region = self.backend.acquire(request)?;
+            let region = match self.progress {
+                Some(mut progress) => self.backend.acquire_with(request, &mut progress),
+                None => self.backend.acquire(request),
+            }?;
             // A backend may give more than it was asked for, and that is charged too.
             charged(budget, region.size - expected, || Ok(region)).inspect_err(|_| {
                 // SAFETY: the region is just as the backend gave it, and was never used.
@@ -105,6 +141,11 @@ impl<B: Backend, C: Limits> Supply for Source<'_, B, C> {
             })
         })?;
         self.note_got(region.size);
+        self.accounts.inherited = self
+            .accounts
+            .inherited
+            .join(region.mark)
+            .unwrap_or(region.mark);
         Ok(region)
     }
 

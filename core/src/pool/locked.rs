@@ -1,0 +1,498 @@
+//! A pool behind a lock, which makes it shareable and a backend for other pools.
+//!
+//! K1. The inner pool is reached only through `with`, which points its backend at ours.
+//! K2. `latest[t]`, if there is one, covers every mark of timeline `t` on a free block.
+
+#![allow(
+    unsafe_code,
+    reason = "a locked pool is a backend, and lends its own to the pool inside"
+)]
+
+use super::{Budgets, Limits, Pool, Scope, Stats, Survey, TagStats};
+use crate::backend::{Backend, Capabilities, Copies, Graphs, HostAccess, Lent, Region, Streams};
+use crate::block::{Owner, Ticket};
+use crate::storage::{Table, Tables};
+use crate::sync::{Guarded, const_unless_loom};
+use crate::{
+    Block, BlockInfo, BlockState, Corruption, Error, Heap, Lock, Mark, Placement, Progress,
+    Rejected, Request, Reservation, Spin, Storage, Timeline,
+};
+use core::fmt;
+use core::mem::ManuallyDrop;
+use core::ops::Range;
+
+/// A [`Pool`] that threads and interrupts can share, and that can be a `static`.
+///
+/// It is also a [`Backend`] that keeps marks, so other pools can draw on it. Its
+/// methods are those of [`Pool`], and run their callbacks under the lock: a
+/// callback must not call this pool.
+///
+/// ```
+/// use stowmem_core::backend::Window;
+/// use stowmem_core::{Fixed, Heap, LockedPool, MIB, Pool, Stack};
+///
+/// static HEAP: LockedPool<Heap<Fixed<64>>, Window> =
+///     LockedPool::new(Heap::new(), Window::new(0x8_0000_0000, 64 * MIB));
+///
+/// let mut scratch = Pool::new(Stack::<Fixed<16>>::new(4 * MIB), &HEAP);
+/// scratch.scoped(1000, |_, block| assert!(block.address() >= 0x8_0000_0000))?;
+/// assert_eq!(HEAP.stats().handed_out_bytes.current, 4 * MIB);
+/// # Ok::<(), stowmem_core::Error>(())
+/// ```
+pub struct LockedPool<P: Placement, B: Backend, C: Limits = (), L: Lock = Spin> {
+    inner: Guarded<L, Inner<P, B, C>>,
+    // Outside the lock, so that its streams and copies can be lent to callers.
+    backend: B,
+}
+
+struct Inner<P: Placement, B: Backend, C: Limits> {
+    pool: ManuallyDrop<Pool<P, Lent<B>, C>>,
+    latest: <P::Storage as Tables>::Timelines<Mark>,
+    ever_marked: bool,
+}
+
+impl<P: Placement, B: Backend, C: Limits> Inner<P, B, C> {
+    #[inline]
+    fn note(&mut self, mark: Mark) {
+        if !mark.is_idle() {
+            self.ever_marked = true;
+            if let Some(latest) = self.latest.get_mut(mark.timeline().index()) {
+                *latest = latest.join(mark).unwrap_or(mark);
+            }
+        }
+    }
+
+    /// Starts to follow a timeline's marks, unless no block ever had one.
+    fn follow(&mut self, timeline: Timeline) -> Result<(), Error> {
+        let missing = (timeline.index() + 1).saturating_sub(self.latest.len());
+        if missing == 0 || !self.ever_marked {
+            return Ok(());
+        }
+        self.latest.ensure_room(missing, "timelines")?;
+        for _ in 0..missing {
+            self.latest.insert_at(self.latest.len(), Mark::IDLE);
+        }
+        self.pool.walk(|block| {
+            if let BlockState::Free { mark } = block.state
+                && let Some(latest) = self.latest.get_mut(mark.timeline().index())
+            {
+                *latest = latest.join(mark).unwrap_or(mark);
+            }
+        });
+        Ok(())
+    }
+}
+
+/// A holder of idle memory that can be asked to give it back: see
+/// [`LockedPool::alloc_reclaiming`]. Locked pools and closures are such holders.
+pub trait Reclaim {
+    /// Gives back what it can, and says how many bytes that was.
+    fn reclaim(&self, progress: &mut dyn Progress) -> u64;
+}
+
+impl<F: Fn() -> u64> Reclaim for F {
+    fn reclaim(&self, _: &mut dyn Progress) -> u64 {
+        self()
+    }
+}
+
+impl<P: Placement, B: Backend, C: Limits, L: Lock> Reclaim for LockedPool<P, B, C, L> {
+    fn reclaim(&self, progress: &mut dyn Progress) -> u64 {
+        self.trim_with(0, progress).unwrap_or(0)
+    }
+}
+
+impl<P: Placement, B: Backend, L: Lock> LockedPool<P, B, (), L> {
+    const_unless_loom! {
+        /// As [`Pool::new`].
+        pub fn new(placement: P, backend: B) -> Self {
+            Self::with_budgets(placement, backend, ())
+        }
+    }
+}
+
+#[allow(
+    clippy::missing_errors_doc,
+    reason = "each method names the one that it wraps"
+)]
+impl<P: Placement, B: Backend, C: Limits, L: Lock> LockedPool<P, B, C, L> {
+    const_unless_loom! {
+        /// As [`Pool::with_budgets`].
+        pub fn with_budgets(placement: P, backend: B, budgets: C) -> Self {
+            let pool = ManuallyDrop::new(Pool::with_budgets(placement, Lent::UNSET, budgets));
+            Self { inner: Guarded::new(Inner { pool, latest: Table::EMPTY, ever_marked: false }), backend }
+        }
+    }
+
+    /// Runs `section`, which leaves free blocks with no new mark but `mark` and its backend's.
+    #[inline]
+    fn with<R>(&self, mark: Mark, section: impl FnOnce(&mut Inner<P, B, C>) -> R) -> R {
+        self.inner.with(|inner| {
+            // SAFETY: by K1 the pool is used only within this call, while `self` is borrowed.
+            unsafe { inner.pool.backend.point_at(&self.backend) };
+            inner.note(mark);
+            let inherited = core::mem::take(&mut inner.pool.accounts.inherited);
+            inner.note(inherited);
+            section(inner)
+        })
+    }
+
+    #[inline]
+    fn pool<R>(&self, section: impl FnOnce(&mut Pool<P, Lent<B>, C>) -> R) -> R {
+        self.with(Mark::IDLE, |inner| section(&mut inner.pool))
+    }
+
+    /// The backend.
+    pub fn backend(&self) -> &B {
+        &self.backend
+    }
+
+    /// Looks at the placement, for figures of its own.
+    pub fn placement<R>(&self, look: impl FnOnce(&P) -> R) -> R {
+        self.pool(|pool| look(pool.placement()))
+    }
+
+    /// As [`Pool::alloc`].
+    #[inline]
+    pub fn alloc<'r>(&self, request: impl Into<Request<'r>>) -> Result<Block, Error> {
+        self.alloc_with(request, &mut ())
+    }
+
+    /// As [`Pool::alloc_with`].
+    #[inline]
+    pub fn alloc_with<'r>(
+        &self,
+        request: impl Into<Request<'r>>,
+        progress: &mut dyn Progress,
+    ) -> Result<Block, Error> {
+        let request = request.into();
+        self.pool(|pool| pool.alloc_with(request, progress))
+    }
+
+    /// As [`Pool::alloc_with`], but on a shortage it asks `holders` for their
+    /// idle memory, each at most once and with no lock held, until the request fits.
+    ///
+    /// A parent names its children here, and a child its siblings.
+    pub fn alloc_reclaiming<'r>(
+        &self,
+        request: impl Into<Request<'r>>,
+        progress: &mut dyn Progress,
+        holders: &[&dyn Reclaim],
+    ) -> Result<Block, Error> {
+        let request = request.into();
+        let mut outcome = self.alloc_with(request, progress);
+        for holder in holders {
+            if outcome.as_ref().is_err_and(Error::is_shortage) && holder.reclaim(progress) > 0 {
+                outcome = self.alloc_with(request, progress);
+            }
+        }
+        outcome
+    }
+
+    /// Allocates a block that is freed when its guard is dropped.
+    pub fn scoped<'r>(
+        &self,
+        request: impl Into<Request<'r>>,
+    ) -> Result<Scoped<'_, P, B, C, L>, Error> {
+        Ok(Scoped {
+            block: self.alloc(request)?,
+            pool: self,
+            mark: Mark::IDLE,
+        })
+    }
+
+    /// As [`Pool::free`].
+    #[inline]
+    pub fn free(&self, block: Block) -> Result<(), Rejected<Block>> {
+        self.free_after(block, Mark::IDLE)
+    }
+
+    /// As [`Pool::free_after`].
+    #[inline]
+    pub fn free_after(&self, block: Block, mark: Mark) -> Result<(), Rejected<Block>> {
+        self.with(mark, |inner| inner.pool.free_after(block, mark))
+    }
+
+    /// As [`Pool::trim`].
+    pub fn trim(&self, target_bytes: u64) -> Result<u64, Error> {
+        self.trim_with(target_bytes, &mut ())
+    }
+
+    /// As [`Pool::trim_with`].
+    pub fn trim_with(&self, target_bytes: u64, progress: &mut dyn Progress) -> Result<u64, Error> {
+        self.pool(|pool| pool.trim_with(target_bytes, progress))
+    }
+
+    /// As [`Pool::stats`].
+    pub fn stats(&self) -> Stats {
+        self.pool(|pool| pool.stats())
+    }
+
+    /// As [`Pool::reset_peaks`].
+    pub fn reset_peaks(&self) {
+        self.pool(Pool::reset_peaks);
+    }
+
+    /// As [`Pool::begin_scope`].
+    pub fn begin_scope(&self) -> Scope {
+        self.pool(Pool::begin_scope)
+    }
+
+    /// As [`Pool::end_scope`].
+    #[allow(
+        clippy::result_large_err,
+        reason = "there may be no allocator to box it on"
+    )]
+    pub fn end_scope(&self, scope: Scope) -> Result<Stats, Rejected<Scope>> {
+        self.pool(|pool| pool.end_scope(scope))
+    }
+
+    /// Visits what [`Pool::tags`] gives.
+    pub fn tags(&self, visit: impl FnMut(TagStats)) {
+        self.pool(|pool| pool.tags().for_each(visit));
+    }
+
+    /// As [`Pool::walk`].
+    pub fn walk(&self, visit: impl FnMut(BlockInfo)) {
+        self.pool(|pool| pool.walk(visit));
+    }
+
+    /// As [`Pool::survey`].
+    pub fn survey(&self, progress: &mut dyn Progress) -> Survey {
+        self.pool(|pool| pool.survey(progress))
+    }
+
+    /// As [`Pool::bookkeeping_bytes`].
+    pub fn bookkeeping_bytes(&self) -> usize {
+        self.pool(|pool| pool.bookkeeping_bytes())
+    }
+
+    /// As [`Pool::check`].
+    pub fn check(&self) -> Result<(), Corruption> {
+        self.pool(|pool| pool.check())
+    }
+}
+
+impl<P: Placement, B: Backend, M: Lock, L: Lock> LockedPool<P, B, Budgets<'_, M>, L> {
+    /// As [`Pool::alloc_reserved`].
+    pub fn alloc_reserved<'r>(
+        &self,
+        request: impl Into<Request<'r>>,
+        reservation: &mut Reservation<'_, M>,
+        progress: &mut dyn Progress,
+    ) -> Result<Block, Error> {
+        let request = request.into();
+        self.pool(|pool| pool.alloc_reserved(request, reservation, progress))
+    }
+
+    /// As [`Pool::free_reserved`].
+    pub fn free_reserved(
+        &self,
+        block: Block,
+        mark: Mark,
+        reservation: &mut Reservation<'_, M>,
+    ) -> Result<(), Rejected<Block>> {
+        self.with(mark, |inner| {
+            inner.pool.free_reserved(block, mark, reservation)
+        })
+    }
+}
+
+impl<S: Storage, B: Backend, C: Limits, L: Lock> LockedPool<Heap<S>, B, C, L> {
+    /// As [`Pool::alloc_group`].
+    pub fn alloc_group(
+        &self,
+        sizes: &[u64],
+        request: Request<'_>,
+        mark: Mark,
+        progress: &mut dyn Progress,
+        each: impl FnMut(Block),
+    ) -> Result<(), Error> {
+        self.with(mark, |inner| {
+            inner.pool.alloc_group(sizes, request, mark, progress, each)
+        })
+    }
+
+    /// As [`Pool::keep`].
+    pub fn keep(
+        &self,
+        block: Block,
+        ranges: &[Range<u64>],
+        mark: Mark,
+        kept: impl FnMut(Block),
+    ) -> Result<(), Rejected<Block>> {
+        self.with(mark, |inner| inner.pool.keep(block, ranges, mark, kept))
+    }
+
+    /// As [`Pool::resize`].
+    pub fn resize(
+        &self,
+        block: &mut Block,
+        size: u64,
+        mark: Mark,
+        progress: &mut dyn Progress,
+    ) -> Result<(), Error> {
+        self.with(mark, |inner| inner.pool.resize(block, size, mark, progress))
+    }
+}
+
+/// A wait that this pool ordered would not be covered by any mark that it could pass on.
+struct NoOrdering<'p>(&'p mut dyn Progress);
+
+impl Progress for NoOrdering<'_> {
+    fn is_finished(&mut self, mark: Mark) -> bool {
+        self.0.is_finished(mark)
+    }
+}
+
+// SAFETY: a region is a live block of the backend's memory, whose handle nobody
+// else ever sees. By K2 its mark covers the work that may still use it.
+unsafe impl<P: Placement, B: Backend, C: Limits, L: Lock> Backend for LockedPool<P, B, C, L> {
+    fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
+        self.acquire_with(request, &mut ())
+    }
+
+    fn acquire_with(
+        &self,
+        request: Request<'_>,
+        progress: &mut dyn Progress,
+    ) -> Result<Region, Error> {
+        let timeline = request.timeline();
+        self.with(Mark::IDLE, |inner| {
+            inner.follow(timeline)?;
+            let Block {
+                address,
+                size,
+                ticket,
+            } = inner.pool.alloc_with(request, &mut NoOrdering(progress))?;
+            let latest = inner
+                .latest
+                .get(timeline.index())
+                .copied()
+                .unwrap_or_default();
+            let mark = latest
+                .join(inner.pool.accounts.inherited)
+                .unwrap_or(latest)
+                .settled(progress);
+            let token = [
+                u64::from(ticket.owner.0) << 32 | u64::from(ticket.slot),
+                ticket.serial,
+            ];
+            Ok(Region {
+                address,
+                size,
+                token,
+                mark,
+            })
+        })
+    }
+
+    unsafe fn release(
+        &self,
+        Region {
+            address,
+            size,
+            token,
+            mark,
+        }: Region,
+    ) -> Result<(), Error> {
+        let ticket = Ticket {
+            owner: Owner((token[0] >> 32) as u32),
+            slot: token[0] as u32,
+            serial: token[1],
+        };
+        (self.free_after(
+            Block {
+                address,
+                size,
+                ticket,
+            },
+            mark,
+        ))
+        .map_err(|rejected| rejected.error)
+    }
+
+    fn capacity(&self) -> Option<u64> {
+        self.pool(|pool| pool.capacity())
+    }
+
+    fn granularity(&self) -> u64 {
+        self.pool(|pool| pool.placement.least_size())
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::MARKS
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        self.backend.streams()
+    }
+
+    fn copies(&self) -> Option<&dyn Copies> {
+        self.backend.copies()
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        self.backend.graphs()
+    }
+
+    fn host_access(&self) -> Option<&dyn HostAccess> {
+        self.backend.host_access()
+    }
+
+    fn host_memory(&self) -> Option<&dyn Backend> {
+        self.backend.host_memory()
+    }
+}
+
+impl<P: Placement, B: Backend, C: Limits, L: Lock> Drop for LockedPool<P, B, C, L> {
+    fn drop(&mut self) {
+        // SAFETY: the pool is never used again.
+        self.with(Mark::IDLE, |inner| unsafe {
+            ManuallyDrop::drop(&mut inner.pool)
+        });
+    }
+}
+
+/// As for [`Pool`].
+impl<P: Placement, B: Backend, C: Limits, L: Lock> fmt::Display for LockedPool<P, B, C, L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pool(|pool| fmt::Display::fmt(pool, f))
+    }
+}
+
+impl<P: Placement, B: Backend, C: Limits, L: Lock> fmt::Debug for LockedPool<P, B, C, L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LockedPool").field(&self.stats()).finish()
+    }
+}
+
+/// A block that goes back to its [`LockedPool`] when this is dropped.
+#[must_use = "the block is freed when this is dropped"]
+pub struct Scoped<'p, P: Placement, B: Backend, C: Limits = (), L: Lock = Spin> {
+    pool: &'p LockedPool<P, B, C, L>,
+    block: Block,
+    mark: Mark,
+}
+
+impl<P: Placement, B: Backend, C: Limits, L: Lock> Scoped<'_, P, B, C, L> {
+    /// Says which work may still use the block when it is freed.
+    pub fn free_after(&mut self, mark: Mark) {
+        self.mark = mark;
+    }
+}
+
+impl<P: Placement, B: Backend, C: Limits, L: Lock> core::ops::Deref for Scoped<'_, P, B, C, L> {
+    type Target = Block;
+
+    fn deref(&self) -> &Block {
+        &self.block
+    }
+}
+
+impl<P: Placement, B: Backend, C: Limits, L: Lock> Drop for Scoped<'_, P, B, C, L> {
+    fn drop(&mut self) {
+        let freed = self.pool.free_after(Block { ..self.block }, self.mark);
+        debug_assert!(freed.is_ok(), "only the guard can free its block");
+    }
+}
