@@ -51,10 +51,18 @@ pub enum Error {
     /// Only memory that queued work still uses could serve the request. Wait
     /// for `mark`, and ask again.
     WouldBlock { mark: Mark },
-    /// The block was given back already.
+    /// The block was given back already, or the stream destroyed.
     StaleHandle,
     /// The block belongs to another allocator.
     ForeignHandle,
+    /// No live block starts at this address.
+    UnknownAddress { address: u64 },
+    /// A range that is reversed, or reaches past the `len` bytes that there are.
+    OutOfBounds { start: u64, end: u64, len: u64 },
+    /// The two sides of a copy differ in length.
+    LengthMismatch { to_bytes: u64, from_bytes: u64 },
+    /// The call can't be made on a stream that is being captured.
+    Capturing,
     /// The backend lacks the named capability.
     Unsupported(&'static str),
     /// The backend failed, for a reason other than being full.
@@ -73,6 +81,17 @@ impl Error {
             Self::DeviceFull { .. } | Self::Fragmented { .. } | Self::WouldBlock { .. } => true,
             _ => false,
         }
+    }
+
+    /// Whether the device's context is ruined, so that every later call will fail.
+    pub const fn is_ruin(&self) -> bool {
+        matches!(
+            self,
+            Self::Backend(BackendError {
+                kind: BackendErrorKind::Ruined,
+                ..
+            })
+        )
     }
 
     /// Whether the request was sound, and failed for want of memory.
@@ -154,8 +173,23 @@ impl fmt::Display for Error {
             Self::WouldBlock { .. } => {
                 f.write_str("would block: queued work still uses the memory")
             }
-            Self::StaleHandle => f.write_str("the block was already given back"),
+            Self::StaleHandle => f.write_str("stale handle: what it named is gone"),
             Self::ForeignHandle => f.write_str("the block belongs to another allocator"),
+            Self::UnknownAddress { address } => write!(
+                f,
+                "no live block starts at {address:#x}: it was never allocated here, or is already free"
+            ),
+            Self::OutOfBounds { start, end, len } => {
+                write!(f, "the range {start}..{end} is not within {len} bytes")
+            }
+            Self::LengthMismatch {
+                to_bytes,
+                from_bytes,
+            } => write!(
+                f,
+                "a copy of {from_bytes} bytes can't fill a destination of {to_bytes}"
+            ),
+            Self::Capturing => f.write_str("the stream is being captured into a graph"),
             Self::Unsupported(what) => write!(f, "the backend does not support {what}"),
             Self::Backend(error) => error.fmt(f),
         }

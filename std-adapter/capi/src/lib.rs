@@ -1,0 +1,3 @@
+//! stowmem from C.
+
+mod plugin;

@@ -1,0 +1,207 @@
+//! The paths of an allocation and of a free.
+
+use crate::buffer::Memory;
+use crate::cache::{Class, GRANULE};
+use crate::central::Deferred;
+use crate::line::Fence;
+use crate::request::Flags;
+use crate::{Budget, Buffer, Error, Request, Reservation, Stream};
+use stowmem_core::Block;
+
+impl Stream {
+    /// Allocates a buffer that work on this stream can use at once.
+    ///
+    /// When memory is short this reuses what other streams freed, moves idle
+    /// pages, empties caches, waits for queued work and calls the handler, in
+    /// that order. It fails only when nothing on any stream could serve it.
+    ///
+    /// # Errors
+    /// Says what is wrong with the request, or what there is too little of, with the figures.
+    #[inline]
+    pub fn alloc<'r>(&self, request: impl Into<Request<'r>>) -> Result<Buffer, Error> {
+        let request = request.into();
+        if self.0.detours.get().is_empty() && request.is_bare() {
+            return Ok(Buffer::new(self.clone(), Some(self.take(&request)?), None));
+        }
+        self.alloc_in_full(&request)
+    }
+
+    #[inline(never)]
+    fn alloc_in_full(&self, request: &Request<'_>) -> Result<Buffer, Error> {
+        self.enter()?;
+        if request.len() == 0 {
+            request.block.with_size(1).rounded_size(GRANULE)?;
+            return Ok(Buffer::new(self.clone(), None, None));
+        }
+        let charge = self.charge(request)?;
+        let mut buffer = Buffer::new(self.clone(), Some(self.take(request)?), charge);
+        if request.flags.contains(Flags::ZEROED) {
+            self.fill(&mut buffer, 0)?;
+        }
+        Ok(buffer)
+    }
+
+    /// The budget that a request is charged to.
+    pub(crate) fn budget_for<'a>(
+        &'a self,
+        request: &Request<'a>,
+    ) -> Result<Option<&'a Budget>, Error> {
+        match (request.budget, &self.shared().budget) {
+            (Some(own), Some(all)) if !own.is_within(all) => Err(Error::InvalidArgument(
+                "the request's budget is not nested in the device's",
+            )),
+            (own, all) => Ok(own.or(all.as_ref())),
+        }
+    }
+
+    pub(crate) fn charge(&self, request: &Request<'_>) -> Result<Option<Reservation>, Error> {
+        let Some(budget) = self.budget_for(request)? else {
+            return Ok(None);
+        };
+        let bytes = request.block.rounded_size(GRANULE)?;
+        // A request that can never be served takes no share of a budget, even for a moment.
+        if let Some(capacity_bytes) = self
+            .backend()
+            .capacity()
+            .filter(|&capacity| bytes > capacity)
+        {
+            return Err(Error::NeverFits {
+                requested_bytes: request.len(),
+                capacity_bytes,
+            });
+        }
+        if matches!(self.shared().held.limit(), crate::Limit::Bytes(limit) if bytes > limit) {
+            drop(self.shared().held.reserve(bytes)?);
+        }
+        self.with_relief(request, || budget.reserve(bytes))
+            .map(Some)
+    }
+
+    /// Gets the memory for a request, from the cache, the pool's fast path or the ladder.
+    #[inline]
+    pub(crate) fn take(&self, request: &Request<'_>) -> Result<Memory, Error> {
+        let len = request.len();
+        let Some(class) = Class::of(len).filter(|_| request.takes_any_block()) else {
+            return Ok(Memory {
+                block: self.take_from_pool(request)?,
+                len,
+                class: None,
+            });
+        };
+        let cached = self.0.cache.lock().take(class, len);
+        match cached {
+            Some(block) => Ok(Memory {
+                block,
+                len,
+                class: Some(class),
+            }),
+            None => self.take_for_class(request, class),
+        }
+    }
+
+    #[inline(never)]
+    pub(crate) fn take_for_class(
+        &self,
+        request: &Request<'_>,
+        class: Class,
+    ) -> Result<Memory, Error> {
+        let len = request.len();
+        let rounded = request.block.with_size(class.size()).on(self.timeline());
+        let block = self.shared().central.lock().alloc(self, rounded);
+        // When memory is short, the rounding could be what doesn't fit.
+        let Ok(block) = block else {
+            return Ok(Memory {
+                block: self.take_slowly(request)?,
+                len,
+                class: None,
+            });
+        };
+        self.0.cache.lock().note_out(&block, len);
+        Ok(Memory {
+            block,
+            len,
+            class: Some(class),
+        })
+    }
+
+    #[inline]
+    fn take_from_pool(&self, request: &Request<'_>) -> Result<Block, Error> {
+        let block = self
+            .shared()
+            .central
+            .lock()
+            .pool
+            .try_alloc(&request.block.on(self.timeline()));
+        block.map_or_else(|| self.take_slowly(request), Ok)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn take_slowly(&self, request: &Request<'_>) -> Result<Block, Error> {
+        let block = request.block.on(self.timeline());
+        self.serve(request, |pool, progress| pool.alloc_with(block, progress))
+    }
+
+    /// Frees a buffer after the work queued on this stream too. Dropping it does
+    /// the same for the streams that it is known to have been used on.
+    pub fn free(&self, mut buffer: Buffer) {
+        if buffer.uses.only() == Some(self) {
+            // A stream that is being captured can't be given an event, but a drop is always allowed.
+            return buffer.release(self.enter().is_ok());
+        }
+        buffer.record_use(self);
+    }
+
+    /// Frees memory of this device whose last work is on this stream. `passed` says
+    /// that the caller passed the stream, so that it may be touched.
+    #[inline]
+    pub(crate) fn put(&self, Memory { block, len, class }: Memory, passed: bool) {
+        let mark = self.line().mark();
+        let due = match class {
+            None => self.shared().central.lock().put_and_count(block, mark),
+            Some(class) => {
+                let kept = self.0.cache.lock().put(class, block, len, mark.epoch());
+                return kept.unwrap_or_else(|block| self.overflow(block, passed));
+            }
+        };
+        if due {
+            self.record_event(passed);
+        }
+    }
+
+    /// Empties a full cache, with the block that didn't fit in it.
+    #[cold]
+    pub(crate) fn overflow(&self, block: Block, passed: bool) {
+        let mut central = self.shared().central.lock();
+        central.drain_cache(self.index());
+        let due = central.put_and_count(block, self.line().mark());
+        drop(central);
+        if due {
+            self.record_event(passed);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn record_event(&self, passed: bool) {
+        // A free can't fail. Without this event, a later one covers the epoch.
+        let _ = self.line().close(passed.then(|| self.raw()));
+    }
+
+    /// Frees memory of this device once all of `fences` have finished.
+    pub(crate) fn put_after(&self, Memory { block, len, class }: Memory, fences: Vec<Fence>) {
+        let mut central = self.shared().central.lock();
+        if class.is_some() {
+            self.0.cache.lock().note_back(&block, len);
+        }
+        let requested_bytes = if class.is_some() { block.size() } else { len };
+        central.deferred.push(Deferred {
+            block,
+            requested_bytes,
+            fences,
+        });
+        // Slow allocations reap too. This bounds the list when there are none.
+        if central.deferred.len().is_power_of_two() {
+            central.reap();
+        }
+    }
+}

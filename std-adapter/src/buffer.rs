@@ -1,0 +1,99 @@
+//! Owned device memory.
+
+use crate::cache::Class;
+use crate::uses::Uses;
+use crate::{Device, Reservation, Stream};
+use std::fmt;
+use stowmem_core::Block;
+
+/// Device memory that is freed, in stream order, when this is dropped.
+///
+/// The methods of [`Stream`] keep track of the work that they queue on it. Work
+/// that you queue yourself on the stream that allocated it needs nothing more;
+/// on another, call [`Stream::reads`], [`Stream::writes`] or [`Buffer::record_use`].
+pub struct Buffer {
+    pub(crate) uses: Uses,
+    /// `None` if the buffer is empty.
+    pub(crate) memory: Option<Memory>,
+    pub(crate) charge: Option<Reservation>,
+}
+
+/// A block, with what it takes to give it back.
+pub(crate) struct Memory {
+    pub block: Block,
+    pub len: u64,
+    /// Set if the block was rounded up to a class, and can be cached.
+    pub class: Option<Class>,
+}
+
+impl Buffer {
+    #[inline]
+    pub(crate) fn new(home: Stream, memory: Option<Memory>, charge: Option<Reservation>) -> Self {
+        Self {
+            uses: Uses::new(home),
+            memory,
+            charge,
+        }
+    }
+
+    /// The device address of the first byte: a multiple of 256, and 0 if the buffer is empty.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.memory
+            .as_ref()
+            .map_or(0, |memory| memory.block.address())
+    }
+
+    /// The bytes that were asked for.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.memory.as_ref().map_or(0, |memory| memory.len)
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.memory.is_none()
+    }
+
+    /// The bytes charged to its budget; 0 if it has none.
+    pub fn charged_bytes(&self) -> u64 {
+        self.charge.as_ref().map_or(0, Reservation::bytes)
+    }
+
+    /// The device whose memory it is.
+    pub fn device(&self) -> Device {
+        self.uses.home.device()
+    }
+
+    /// Keeps the memory from reuse until the work queued on `stream` before the
+    /// buffer is dropped has ended. It orders nothing: that is left to you.
+    pub fn record_use(&self, stream: &Stream) {
+        self.uses.record(stream);
+    }
+
+    /// Frees the memory. `passed` says that the one stream that used it may be touched.
+    #[inline]
+    pub(crate) fn release(&mut self, passed: bool) {
+        let Some(memory) = self.memory.take() else {
+            return;
+        };
+        match self.uses.only() {
+            Some(stream) => stream.put(memory, passed),
+            None => self.uses.home.put_after(memory, self.uses.fences()),
+        }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        self.release(false);
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes at {:#x})", self.len(), self.address())
+    }
+}

@@ -1,0 +1,223 @@
+//! What a device's streams share, under its one lock: the pool, the timelines,
+//! and the blocks that several streams have yet to finish with.
+
+use crate::address_map::AddressMap;
+use crate::device::AnyBackend;
+use crate::line::Fence;
+use crate::lines::Lines;
+use crate::raw::RawEntry;
+use crate::stream::Stream;
+use crate::sync::StdLock;
+use std::mem::ManuallyDrop;
+use stowmem_core::{
+    Block, BlockState, Budgets, Error, Growing, Heap, MIB, Mark, Pool, Progress, Request,
+};
+
+pub(crate) type DevicePool = Pool<Heap<Growing>, AnyBackend, Budgets<'static, StdLock>>;
+
+/// A stream gets an event after this many frees, so that its older holes are
+/// known to be idle without a wait.
+const FREES_PER_EVENT: i64 = 512;
+/// Once there are other streams to take them, also after this many bytes.
+const BYTES_PER_EVENT: i64 = 64 * MIB as i64;
+
+pub(crate) struct Central {
+    pub pool: ManuallyDrop<DevicePool>,
+    pub lines: Lines,
+    /// Large blocks that are out by address alone.
+    pub raw: AddressMap<RawEntry>,
+    pub deferred: Vec<Deferred>,
+}
+
+/// A freed block that one mark can't cover. It stays live in the pool until one can.
+pub(crate) struct Deferred {
+    pub block: Block,
+    /// What the pool counts as requested for it.
+    pub requested_bytes: u64,
+    pub fences: Vec<Fence>,
+}
+
+impl Central {
+    pub fn new(pool: DevicePool) -> Self {
+        Self {
+            pool: ManuallyDrop::new(pool),
+            lines: Lines::default(),
+            raw: AddressMap::default(),
+            deferred: Vec::new(),
+        }
+    }
+
+    /// Gives a block back to the pool.
+    #[inline(always)]
+    pub fn put(&mut self, block: Block, mark: Mark) {
+        let outcome = self.pool.free_after(block, mark);
+        debug_assert!(outcome.is_ok(), "each of the pool's blocks comes back once");
+    }
+
+    /// Gives a block back, and says whether its stream is due an event.
+    #[inline(always)]
+    pub fn put_and_count(&mut self, block: Block, mark: Mark) -> bool {
+        let bytes = if self.lines.slots.len() > 1 {
+            block.size().min(BYTES_PER_EVENT as u64) as i64
+        } else {
+            0
+        };
+        self.put(block, mark);
+        let credit = &mut self.lines.slots[mark.timeline().index()].credit;
+        *credit -= bytes + BYTES_PER_EVENT / FREES_PER_EVENT;
+        let due = *credit <= 0;
+        if due {
+            *credit = BYTES_PER_EVENT;
+        }
+        due
+    }
+
+    /// Empties one stream's cache into the pool, and says whether it held anything.
+    pub fn drain_cache(&mut self, index: usize) -> bool {
+        let slot = &self.lines.slots[index];
+        let (cache, timeline) = (slot.cache.clone(), slot.line.timeline);
+        let mut cache = cache.lock();
+        let held = cache.idle_bytes() > 0;
+        cache.drain(|block, epoch| self.put(block, Mark::new(timeline, epoch)));
+        held
+    }
+
+    pub fn drain_caches(&mut self) -> bool {
+        (0..self.lines.slots.len()).fold(false, |any, index| self.drain_cache(index) | any)
+    }
+
+    /// Frees the deferred blocks that one mark now covers.
+    pub fn reap(&mut self) {
+        let mut round = self.lines.progress(None);
+        for deferred in &mut self.deferred {
+            deferred
+                .fences
+                .retain(|fence| !round.fence_is_finished(fence));
+        }
+        self.free_deferred_if(|lines, fences| match fences {
+            [] => Some(Mark::IDLE),
+            [only] if lines.owns(only) => Some(only.mark()),
+            _ => None,
+        });
+    }
+
+    /// Frees deferred blocks to `caller`, by making it wait for their work. Says whether it freed any.
+    fn take_over_deferred(&mut self, caller: &Stream) -> bool {
+        self.free_deferred_if(|lines, fences| {
+            let all_ours = fences.iter().all(|fence| lines.owns(fence));
+            let mut round = lines.progress(Some(caller));
+            (all_ours
+                && fences
+                    .iter()
+                    .all(|fence| round.order_after(fence.mark()).is_ok()))
+            .then(|| caller.line().mark())
+        })
+    }
+
+    fn free_deferred_if(
+        &mut self,
+        mut mark_for: impl FnMut(&mut Lines, &[Fence]) -> Option<Mark>,
+    ) -> bool {
+        let before = self.deferred.len();
+        for index in (0..before).rev() {
+            if let Some(mark) = mark_for(&mut self.lines, &self.deferred[index].fences) {
+                let block = self.deferred.swap_remove(index).block;
+                self.put(block, mark);
+            }
+        }
+        self.deferred.len() < before
+    }
+
+    /// Runs `attempt` on the pool for `caller`, and again with all that caches
+    /// and deferred frees can add, if it runs short. Never blocks.
+    pub fn serve<T>(
+        &mut self,
+        caller: &Stream,
+        mut attempt: impl FnMut(&mut DevicePool, &mut dyn Progress) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.reap();
+        match attempt(&mut self.pool, &mut self.lines.progress(Some(caller))) {
+            Err(error)
+                if error.is_shortage()
+                    && (self.drain_caches() | self.take_over_deferred(caller)) =>
+            {
+                attempt(&mut self.pool, &mut self.lines.progress(Some(caller)))
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub fn alloc(&mut self, caller: &Stream, request: Request<'_>) -> Result<Block, Error> {
+        self.serve(caller, |pool, progress| pool.alloc_with(request, progress))
+    }
+
+    /// The work on all freed blocks that is not known to have ended.
+    pub fn unfinished(&self) -> Vec<Fence> {
+        let mut latest = vec![0; self.lines.slots.len()];
+        self.pool.walk(|block| {
+            if let BlockState::Free { mark, .. } = block.state {
+                let epoch = &mut latest[mark.timeline().index()];
+                *epoch = mark.epoch().max(*epoch);
+            }
+        });
+        let on_free_blocks = self
+            .lines
+            .slots
+            .iter()
+            .zip(latest)
+            .map(|(slot, epoch)| Fence {
+                line: slot.line.clone(),
+                epoch,
+            });
+        let on_deferred = self
+            .deferred
+            .iter()
+            .flat_map(|deferred| deferred.fences.iter().cloned());
+        on_free_blocks
+            .chain(on_deferred)
+            .filter(|fence| !fence.line.has_finished(fence.epoch))
+            .collect()
+    }
+
+    /// Queued work whose end could cure `error`.
+    pub fn worth_waiting_for(&self, error: &Error) -> Option<Fence> {
+        match *error {
+            Error::WouldBlock { mark } => Some(self.lines.fence(mark)),
+            _ if error.is_shortage() => {
+                let largest = self
+                    .deferred
+                    .iter()
+                    .max_by_key(|deferred| deferred.block.size())?;
+                largest
+                    .fences
+                    .iter()
+                    .find(|fence| !self.lines.owns(fence))
+                    .or(largest.fences.first())
+                    .cloned()
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Central {
+    fn drop(&mut self) {
+        // A ruined context runs nothing more, so its memory is as good as idle.
+        let is_over =
+            |outcome: Result<(), Error>| outcome.err().is_none_or(|error| error.is_ruin());
+        let elsewhere = self
+            .deferred
+            .iter()
+            .flat_map(|deferred| &deferred.fences)
+            .filter(|fence| !self.lines.owns(fence));
+        let mut idle = elsewhere.fold(true, |idle, fence| is_over(fence.wait()) & idle);
+        for slot in &self.lines.slots {
+            idle &= is_over(Fence::now(&slot.line).wait());
+        }
+        // Memory that work may still be using is better leaked than given back.
+        if idle {
+            // SAFETY: the pool is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.pool) };
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A device-memory allocator for people who write their own runtimes.
+//!
+//! A [`Device`] manages one backend's memory. Its [`Stream`]s hand out
+//! [`Buffer`]s, which are freed in stream order when they are dropped.
+//!
+//! ```
+//! use stowmem::{Device, MIB, host::Host};
+//!
+//! let device = Device::builder(Host::new()).limit(64 * MIB).build()?;
+//! let stream = device.new_stream()?;
+//!
+//! let mut buffer = stream.alloc(4 * MIB)?;
+//! stream.fill(&mut buffer, 7)?;
+//! assert_eq!(buffer.as_slice::<u8>()?[0], 7);
+//! # Ok::<(), stowmem::Error>(())
+//! ```
+
+// Locks are taken in this order: a device's parked buffers, a buffer's readers,
+// the device's `central`, a stream's cache, a line's events. None that a fast
+// path takes is held across a host wait or the user's handler.
+
+mod address_map;
+mod allocate;
+mod buffer;
+mod builder;
+mod cache;
+mod central;
+mod detour;
+mod device;
+mod host_memory;
+mod line;
+mod lines;
+mod raw;
+mod request;
+mod shortage;
+mod stats;
+mod stream;
+mod sync;
+mod transfer;
+mod uses;
+mod view;
+
+pub use buffer::Buffer;
+pub use builder::DeviceBuilder;
+pub use device::Device;
+pub use host_memory::Plain;
+pub use request::Request;
+pub use shortage::Shortage;
+pub use stats::Stats;
+pub use stream::Stream;
+pub use sync::StdLock;
+pub use view::{View, ViewMut};
+
+/// Placements, pools and the backend traits, for use without streams or `std`.
+pub use stowmem_core as core;
+pub use stowmem_core::backend::RawStream;
+pub use stowmem_core::{Backend, Error, GIB, KIB, Limit, MIB, Rejected};
+/// The CUDA backend.
+#[cfg(feature = "cuda")]
+pub use stowmem_cuda as cuda;
+/// The host backend and the swap file.
+#[cfg(feature = "host")]
+pub use stowmem_host as host;
+/// The simulated backend, for tests.
+#[cfg(feature = "sim")]
+pub use stowmem_sim as sim;
+
+/// A named limit on bytes that threads and devices can share.
+pub type Budget = stowmem_core::Budget<'static, StdLock>;
+/// A share of a [`Budget`], held until it is dropped.
+pub type Reservation = stowmem_core::Reservation<'static, StdLock>;

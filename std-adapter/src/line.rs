@@ -1,0 +1,296 @@
+//! One stream's timeline: turns epochs into events, and not one per free.
+//!
+//! N1. The open epoch covers all work queued so far, and whatever is queued
+//!     until it is closed.
+//! N2. An epoch is closed before its event is recorded, so the event covers it.
+//!     Events are kept oldest first, and each covers all earlier epochs too.
+//! N3. `finished` never passes an epoch whose work may be running.
+//! N4. The stream's handle is touched only while we keep it alive (`handle`), or
+//!     during a call that passed it (`passed`). Otherwise a wait for an epoch
+//!     with no event is a wait for the whole device.
+
+use crate::device::AnyBackend;
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use stowmem_core::backend::{EventKind, RawEvent, RawStream, Streams};
+use stowmem_core::{Error, Mark, Timeline};
+
+/// The most events that a line has in flight. Past it, the newest is recorded again.
+const MAX_EVENTS: usize = 64;
+
+pub(crate) struct Line {
+    pub timeline: Timeline,
+    pub backend: AnyBackend,
+    /// Relaxed: the backend orders a record against queued work, and with it the
+    /// increment before the one against the load after the other.
+    open: AtomicU64,
+    /// Stored with release once the backend has seen the work end, and loaded
+    /// with acquire by whoever goes on to reuse the memory.
+    finished: AtomicU64,
+    /// Set once no more work can be marked, and the open epoch is the last. Stored
+    /// with release after that epoch is, and loaded with acquire before it.
+    ended: AtomicBool,
+    events: Mutex<Events>,
+}
+
+struct Events {
+    handle: Option<RawStream>,
+    in_flight: VecDeque<(u64, RawEvent)>,
+    /// Never destroyed before the line is, since a waiter may still hold one.
+    spare: Vec<RawEvent>,
+}
+
+impl Line {
+    /// A line whose first epoch follows `finished`.
+    pub fn new(backend: AnyBackend, timeline: Timeline, finished: u64) -> Self {
+        // With no streams nothing is ever queued, and epoch 0 says so.
+        let ordered = backend.streams().is_some();
+        Self {
+            timeline,
+            backend,
+            open: AtomicU64::new(if ordered { finished + 1 } else { 0 }),
+            ended: AtomicBool::new(false),
+            finished: AtomicU64::new(finished),
+            events: Mutex::new(Events {
+                handle: None,
+                in_flight: VecDeque::new(),
+                spare: Vec::new(),
+            }),
+        }
+    }
+
+    #[inline]
+    pub fn open_epoch(&self) -> u64 {
+        self.open.load(Ordering::Relaxed)
+    }
+
+    /// Covers all work queued so far.
+    #[inline]
+    pub fn mark(&self) -> Mark {
+        Mark::new(self.timeline, self.open_epoch())
+    }
+
+    /// Whether `epoch` is already known to have finished.
+    pub fn has_finished(&self, epoch: u64) -> bool {
+        epoch <= self.finished.load(Ordering::Acquire)
+    }
+
+    pub fn note_finished(&self, epoch: u64) {
+        self.finished.fetch_max(epoch, Ordering::Release);
+    }
+
+    /// Closes the open epoch with no event, and gives it. For a caller who is
+    /// about to wait for the whole stream or device.
+    pub fn advance(&self) -> u64 {
+        if self.backend.streams().is_none() || self.has_ended() {
+            self.open_epoch()
+        } else {
+            self.open.fetch_add(1, Ordering::Relaxed)
+        }
+    }
+
+    /// Says that `last_epoch` covers all the work that this line will ever have.
+    pub fn end(&self, last_epoch: u64) {
+        self.open.store(last_epoch, Ordering::Relaxed);
+        self.ended.store(true, Ordering::Release);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Acquire)
+    }
+
+    /// Says whether the stream's handle may be touched at any time from now on.
+    pub fn set_handle(&self, handle: Option<RawStream>) {
+        self.events.lock().handle = handle;
+    }
+
+    /// Closes the open epoch with an event, if the stream can be touched. Gives the epoch.
+    pub fn close(&self, passed: Option<RawStream>) -> Result<u64, Error> {
+        let epoch = self.open_epoch();
+        if let Some(streams) = self.backend.streams() {
+            self.event_for(&mut self.events.lock(), streams, epoch, passed)?;
+        }
+        Ok(epoch)
+    }
+
+    /// The earliest event that covers `epoch`, recorded now if need be and if allowed.
+    fn event_for(
+        &self,
+        events: &mut Events,
+        streams: &dyn Streams,
+        epoch: u64,
+        passed: Option<RawStream>,
+    ) -> Result<Option<(u64, RawEvent)>, Error> {
+        if let Some(&covering) = events
+            .in_flight
+            .iter()
+            .find(|&&(covered, _)| covered >= epoch)
+        {
+            return Ok(Some(covering));
+        }
+        let Some(stream) = passed.or(events.handle) else {
+            return Ok(None);
+        };
+        if events.spare.is_empty() {
+            self.collect(events, streams)?;
+        }
+        let event = match events.spare.pop() {
+            Some(event) => event,
+            None if events.in_flight.len() < MAX_EVENTS => {
+                streams.create_event(EventKind::Ordering)?
+            }
+            None => events.in_flight.pop_back().map_or_else(
+                || streams.create_event(EventKind::Ordering),
+                |last| Ok(last.1),
+            )?,
+        };
+        let covered = self.advance();
+        // SAFETY: the event is this line's, and by N4 the stream is live.
+        if let Err(error) = unsafe { streams.record(event, stream) } {
+            events.spare.push(event);
+            return Err(error);
+        }
+        events.in_flight.push_back((covered, event));
+        Ok(Some((covered, event)))
+    }
+
+    /// Retires the events that have finished.
+    fn collect(&self, events: &mut Events, streams: &dyn Streams) -> Result<(), Error> {
+        while let Some(&(epoch, event)) = events.in_flight.front() {
+            // SAFETY: a line's events live as long as it does.
+            if !self.has_finished(epoch) && !unsafe { streams.query_event(event) }? {
+                break;
+            }
+            self.note_finished(epoch);
+            events.in_flight.pop_front();
+            events.spare.push(event);
+        }
+        Ok(())
+    }
+
+    /// Asks the backend whether `epoch` has finished, without blocking.
+    pub fn poll(&self, epoch: u64, passed: Option<RawStream>) -> Result<bool, Error> {
+        if let Some(streams) = self.backend.streams().filter(|_| !self.has_finished(epoch)) {
+            let mut events = self.events.lock();
+            self.event_for(&mut events, streams, epoch, passed)?;
+            self.collect(&mut events, streams)?;
+        }
+        Ok(self.has_finished(epoch))
+    }
+
+    /// Whether there is an event for `epoch`, or one could be recorded.
+    pub fn can_signal(&self, epoch: u64) -> bool {
+        let events = self.events.lock();
+        events.handle.is_some()
+            || events
+                .in_flight
+                .back()
+                .is_some_and(|&(covered, _)| covered >= epoch)
+    }
+
+    /// Makes `stream`, a live one of `waiter`, wait for `epoch`. Gives the epoch
+    /// that it now comes after, or `None` if there is no event to wait for.
+    /// `waiter` is this line's backend, or shares events with it.
+    pub fn signal(
+        &self,
+        epoch: u64,
+        waiter: &dyn Streams,
+        stream: RawStream,
+    ) -> Result<Option<u64>, Error> {
+        let Some(streams) = self.backend.streams() else {
+            return Ok(Some(epoch));
+        };
+        let mut events = self.events.lock();
+        if self.has_finished(epoch) {
+            return Ok(Some(epoch));
+        }
+        let Some((covered, event)) = self.event_for(&mut events, streams, epoch, None)? else {
+            return Ok(None);
+        };
+        // SAFETY: the event is this line's, and the caller vouches for the stream.
+        unsafe { waiter.wait_event(stream, event) }?;
+        Ok(Some(covered))
+    }
+
+    /// Blocks until `epoch` has finished, if there is an event to wait for. Says whether there was.
+    pub fn wait_by_event(&self, epoch: u64, passed: Option<RawStream>) -> Result<bool, Error> {
+        let Some(streams) = self.backend.streams() else {
+            return Ok(true);
+        };
+        let mut events = self.events.lock();
+        if self.has_finished(epoch) {
+            return Ok(true);
+        }
+        let Some((covered, event)) = self.event_for(&mut events, streams, epoch, passed)? else {
+            return Ok(false);
+        };
+        drop(events);
+        // SAFETY: a line's events live as long as it does. If this one is recorded
+        // again meanwhile, that is on the same stream, and covers more.
+        unsafe { streams.sync_event(event) }?;
+        self.note_finished(covered);
+        Ok(true)
+    }
+
+    /// Blocks until `epoch` has finished.
+    pub fn wait(&self, epoch: u64, passed: Option<RawStream>) -> Result<(), Error> {
+        if !self.wait_by_event(epoch, passed)? {
+            let covered = self.advance();
+            self.backend
+                .streams()
+                .map_or(Ok(()), Streams::sync_device)?;
+            self.note_finished(covered);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        let Some(streams) = self.backend.streams() else {
+            return;
+        };
+        let events = self.events.get_mut();
+        for event in events
+            .in_flight
+            .drain(..)
+            .map(|(_, event)| event)
+            .chain(events.spare.drain(..))
+        {
+            // SAFETY: the event is this line's, and nobody can be using the line.
+            // A drop has nobody to report to.
+            let _ = unsafe { streams.destroy_event(event) };
+        }
+    }
+}
+
+/// A point in some stream's work, on any device. It does not keep the stream alive.
+#[derive(Clone)]
+pub(crate) struct Fence {
+    pub line: Arc<Line>,
+    pub epoch: u64,
+}
+
+impl Fence {
+    /// Covers all work queued on `line` so far.
+    pub fn now(line: &Arc<Line>) -> Self {
+        Self {
+            line: line.clone(),
+            epoch: line.open_epoch(),
+        }
+    }
+
+    /// Whether the work has ended. If the backend can't say, it hasn't.
+    pub fn is_finished(&self) -> bool {
+        self.line.poll(self.epoch, None).unwrap_or(false)
+    }
+
+    pub fn wait(&self) -> Result<(), Error> {
+        self.line.wait(self.epoch, None)
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark::new(self.line.timeline, self.epoch)
+    }
+}

@@ -1,0 +1,179 @@
+//! A device's timelines: which stream has which, and how far each has come.
+//!
+//! A timeline goes to a new stream only when no handle to the old one is left and
+//! its work has finished. Epochs carry on from where they were, so old marks hold.
+
+use crate::address_map::AddressMap;
+use crate::cache::Cache;
+use crate::device::AnyBackend;
+use crate::line::{Fence, Line};
+use crate::stream::{Stream, StreamInner};
+use crate::sync::Mutex;
+use std::sync::{Arc, Weak};
+use stowmem_core::{Error, Mark, Progress, Timeline};
+
+/// How many timelines may wait for reuse before the device is waited for instead.
+/// Nothing tells us when a caller destroys a stream of their own.
+const MAX_ABANDONED: usize = 256;
+
+pub(crate) struct Slot {
+    pub line: Arc<Line>,
+    pub cache: Arc<Mutex<Cache>>,
+    pub stream: Weak<StreamInner>,
+    /// Counts down with each free, to the next event.
+    pub credit: i64,
+    /// By timeline, the latest epoch that this stream has been made to wait for.
+    follows: Vec<u64>,
+    polled_in: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Lines {
+    pub slots: Vec<Slot>,
+    /// The timelines of the caller's streams, by the backend's id.
+    pub by_id: AddressMap<usize>,
+    rounds: u64,
+}
+
+impl Lines {
+    /// Gives a new stream a timeline, or `None` if the device must be waited for first.
+    pub fn open(&mut self, backend: &AnyBackend) -> Result<Option<usize>, Error> {
+        let is_done = |slot: &Slot| slot.line.has_ended() && Fence::now(&slot.line).is_finished();
+        if let Some(index) = self.slots.iter().position(is_done) {
+            let slot = &mut self.slots[index];
+            slot.line = Arc::new(Line::new(
+                backend.clone(),
+                slot.line.timeline,
+                slot.line.open_epoch(),
+            ));
+            slot.follows.clear();
+            return Ok(Some(index));
+        }
+        let abandoned = self
+            .slots
+            .iter()
+            .filter(|slot| slot.stream.strong_count() == 0)
+            .count();
+        let timeline = Timeline::new(self.slots.len());
+        if abandoned >= MAX_ABANDONED || (timeline.is_none() && abandoned > 0) {
+            return Ok(None);
+        }
+        let timeline = timeline.ok_or(Error::BookkeepingFull { what: "streams" })?;
+        self.slots.push(Slot {
+            line: Arc::new(Line::new(backend.clone(), timeline, 0)),
+            cache: Arc::default(),
+            stream: Weak::new(),
+            credit: 0,
+            follows: Vec::new(),
+            polled_in: 0,
+        });
+        Ok(Some(timeline.index()))
+    }
+
+    /// Gives up the timelines of the caller's streams that have no handle left.
+    /// They can be reused once the device has been waited for.
+    pub fn abandon(&mut self) {
+        let slots = &self.slots;
+        self.by_id.retain(|_, &mut index| {
+            let slot = &slots[index];
+            let kept = slot.stream.strong_count() > 0;
+            if !kept {
+                slot.line.end(slot.line.open_epoch());
+            }
+            kept
+        });
+    }
+
+    pub fn fence(&self, mark: Mark) -> Fence {
+        Fence {
+            line: self.slots[mark.timeline().index()].line.clone(),
+            epoch: mark.epoch(),
+        }
+    }
+
+    /// Whether `fence` is on one of this device's present lines.
+    pub fn owns(&self, fence: &Fence) -> bool {
+        self.slots
+            .get(fence.line.timeline.index())
+            .is_some_and(|slot| Arc::ptr_eq(&slot.line, &fence.line))
+    }
+
+    /// Progress as `caller` sees it, during a call that passed it. Each line is polled at most once.
+    pub fn progress<'a>(&'a mut self, caller: Option<&'a Stream>) -> Round<'a> {
+        self.rounds += 1;
+        Round {
+            lines: self,
+            caller,
+        }
+    }
+}
+
+pub(crate) struct Round<'a> {
+    lines: &'a mut Lines,
+    caller: Option<&'a Stream>,
+}
+
+impl Round<'_> {
+    pub fn fence_is_finished(&mut self, fence: &Fence) -> bool {
+        if self.lines.owns(fence) {
+            self.is_finished(fence.mark())
+        } else {
+            fence.is_finished()
+        }
+    }
+
+    fn follows(&self, mark: Mark) -> bool {
+        let follows = |caller: &Stream| {
+            self.lines.slots[caller.index()]
+                .follows
+                .get(mark.timeline().index())
+                .copied()
+        };
+        self.caller
+            .and_then(follows)
+            .is_some_and(|epoch| epoch >= mark.epoch())
+    }
+}
+
+impl Progress for Round<'_> {
+    fn is_finished(&mut self, mark: Mark) -> bool {
+        let slot = &mut self.lines.slots[mark.timeline().index()];
+        if !slot.line.has_finished(mark.epoch()) && slot.polled_in != self.lines.rounds {
+            slot.polled_in = self.lines.rounds;
+            let passed = self
+                .caller
+                .filter(|caller| caller.timeline() == mark.timeline())
+                .map(Stream::raw);
+            // Work that can't be polled counts as unfinished, and a wait for it reports why.
+            let _ = slot.line.poll(mark.epoch(), passed);
+        }
+        slot.line.has_finished(mark.epoch())
+    }
+
+    fn can_order_after(&mut self, mark: Mark) -> bool {
+        self.caller.is_some()
+            && (self.follows(mark)
+                || self.lines.slots[mark.timeline().index()]
+                    .line
+                    .can_signal(mark.epoch()))
+    }
+
+    fn order_after(&mut self, mark: Mark) -> Result<(), Error> {
+        let index = mark.timeline().index();
+        let caller = self.caller.ok_or(Error::WouldBlock { mark })?;
+        if self.follows(mark) || caller.index() == index {
+            return Ok(());
+        }
+        let Some(streams) = caller.backend().streams() else {
+            return Ok(());
+        };
+        let signalled = self.lines.slots[index]
+            .line
+            .signal(mark.epoch(), streams, caller.raw())?;
+        let epoch = signalled.ok_or(Error::WouldBlock { mark })?;
+        let follows = &mut self.lines.slots[caller.index()].follows;
+        follows.resize(follows.len().max(index + 1), 0);
+        follows[index] = epoch;
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! Memory that is known by its address alone, as C callers know it.
+//!
+//! An address that is out is in exactly one table: its stream's cache's if it is
+//! small, the device's if it is large, or, as a whole buffer, among the parked.
+//! The first two are under the lock that the allocation takes anyway.
+
+use crate::address_map::AddressMap;
+use crate::buffer::Memory;
+use crate::cache::Class;
+use crate::detour::Detour;
+use crate::device::Shared;
+use crate::line::{Fence, Line};
+use crate::{Buffer, Device, Error, Request, Stream};
+use std::sync::Arc;
+use stowmem_core::{Block, Timeline};
+
+/// Buffers in raw form. Each keeps its device alive until it is taken back.
+pub(crate) type Parked = AddressMap<Buffer>;
+
+pub(crate) struct RawEntry {
+    block: Block,
+    /// The bytes by which the block is longer than was asked.
+    padding: u32,
+    timeline: Timeline,
+    class: Option<Class>,
+}
+
+impl RawEntry {
+    #[inline]
+    fn new(Memory { block, len, class }: Memory, timeline: Timeline) -> Self {
+        Self {
+            padding: (block.size() - len) as u32,
+            block,
+            timeline,
+            class,
+        }
+    }
+
+    #[inline]
+    fn into_memory(self) -> Memory {
+        Memory {
+            len: self.block.size() - u64::from(self.padding),
+            block: self.block,
+            class: self.class,
+        }
+    }
+}
+
+impl Buffer {
+    /// Gives up the buffer for its address. The memory, its charge and its device
+    /// stay until [`Device::from_raw`] or [`Stream::free_raw`]. An empty buffer gives 0.
+    pub fn into_raw(self) -> u64 {
+        let (address, home) = (self.address(), self.uses.home.clone());
+        if !self.is_empty() {
+            home.shared().parked.lock().insert(address, self);
+        }
+        address
+    }
+}
+
+impl Device {
+    /// Takes back an address from [`Buffer::into_raw`] or [`Stream::alloc_raw`].
+    ///
+    /// # Safety
+    /// If the address is out, it is the caller's to take.
+    ///
+    /// # Errors
+    /// [`Error::UnknownAddress`] if it is not out.
+    pub unsafe fn from_raw(&self, address: u64) -> Result<Buffer, Error> {
+        if address == 0 {
+            return self.0.alloc(0);
+        }
+        let mut parked = self.shared().parked.lock();
+        parked
+            .remove(&address)
+            .map_or_else(|| self.0.buffer_at(address), Ok)
+    }
+}
+
+impl Shared {
+    /// Takes an address from whichever table has it, with the line that allocated it.
+    fn take_entry(&self, address: u64) -> Result<(Memory, Arc<Line>), Error> {
+        let central = &mut *self.central.lock();
+        let slots = &central.lines.slots;
+        let entry = central.raw.remove(&address).or_else(|| {
+            slots
+                .iter()
+                .find_map(|slot| slot.cache.lock().raw.remove(&address))
+        });
+        let entry = entry.ok_or(Error::UnknownAddress { address })?;
+        let line = slots[entry.timeline.index()].line.clone();
+        Ok((entry.into_memory(), line))
+    }
+}
+
+impl Stream {
+    /// Allocates as [`Stream::alloc`] does, and gives just the address. This is the
+    /// fastest way to allocate for a caller who frees by address. The memory is
+    /// valid until [`Stream::free_raw`], or until the device is gone.
+    ///
+    /// # Errors
+    /// As [`Stream::alloc`].
+    #[inline]
+    pub fn alloc_raw<'r>(&self, request: impl Into<Request<'r>>) -> Result<u64, Error> {
+        let request = request.into();
+        if !request.is_bare()
+            || !request.takes_any_block()
+            || !Detour::FOREIGN.contains(self.0.detours.get())
+        {
+            return self.alloc(request).map(Buffer::into_raw);
+        }
+        self.enter()?;
+        let (len, timeline) = (request.len(), self.timeline());
+        if let Some(class) = Class::of(len) {
+            let cache = &mut *self.0.cache.lock();
+            if let Some(block) = cache.take(class, len) {
+                return Ok(list(
+                    &mut cache.raw,
+                    Memory {
+                        block,
+                        len,
+                        class: Some(class),
+                    },
+                    timeline,
+                ));
+            }
+        } else {
+            let central = &mut *self.shared().central.lock();
+            if let Some(block) = central.pool.try_alloc(&request.block.on(timeline)) {
+                return Ok(list(
+                    &mut central.raw,
+                    Memory {
+                        block,
+                        len,
+                        class: None,
+                    },
+                    timeline,
+                ));
+            }
+        }
+        self.alloc_raw_slowly(&request)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn alloc_raw_slowly(&self, request: &Request<'_>) -> Result<u64, Error> {
+        let memory = self.take(request)?;
+        Ok(match memory.class {
+            Some(_) => list(&mut self.0.cache.lock().raw, memory, self.timeline()),
+            None => list(
+                &mut self.shared().central.lock().raw,
+                memory,
+                self.timeline(),
+            ),
+        })
+    }
+
+    /// Frees an address after the work queued on this stream, on the one that
+    /// allocated it and on any that its use was recorded on. Address 0 is ignored.
+    /// `len` only says where to look first: a wrong one costs time, and nothing else.
+    ///
+    /// # Safety
+    /// If the address is out, it is the caller's to free.
+    ///
+    /// # Errors
+    /// [`Error::UnknownAddress`] if it is not out, or [`Error::StaleHandle`] if this
+    /// stream's handle names another by now. Nothing is changed.
+    #[inline]
+    pub unsafe fn free_raw(&self, address: u64, len: u64) -> Result<(), Error> {
+        let passed = match self.enter() {
+            Ok(()) => true,
+            Err(Error::StaleHandle) => return Err(Error::StaleHandle),
+            Err(_) => false,
+        };
+        let mark = self.line().mark();
+        if Class::of(len).is_some() {
+            let mut cache = self.0.cache.lock();
+            if let Some(entry) = cache.raw.remove(&address) {
+                let Memory { block, len, class } = entry.into_memory();
+                let kept = match class {
+                    Some(class) => cache.put(class, block, len, mark.epoch()),
+                    None => Err(block),
+                };
+                drop(cache);
+                if let Err(block) = kept {
+                    self.overflow(block, passed);
+                }
+                return Ok(());
+            }
+        } else {
+            let mut central = self.shared().central.lock();
+            if let hashbrown::hash_map::Entry::Occupied(entry) = central.raw.entry(address)
+                && (entry.get().timeline, entry.get().class) == (mark.timeline(), None)
+            {
+                let block = entry.remove().block;
+                let due = central.put_and_count(block, mark);
+                drop(central);
+                if due {
+                    self.record_event(passed);
+                }
+                return Ok(());
+            }
+        }
+        self.free_raw_slowly(address, passed)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_raw_slowly(&self, address: u64, passed: bool) -> Result<(), Error> {
+        if address == 0 {
+            return Ok(());
+        }
+        let mut parked = self.shared().parked.lock();
+        if let Some(buffer) = parked.remove(&address) {
+            drop(parked);
+            self.free(buffer);
+            return Ok(());
+        }
+        let (memory, line) = self.shared().take_entry(address)?;
+        drop(parked);
+        if Arc::ptr_eq(&line, self.line()) {
+            self.put(memory, passed);
+        } else {
+            let fences = vec![Fence::now(&line), Fence::now(self.line())];
+            self.record_event(passed);
+            self.put_after(memory, fences);
+        }
+        Ok(())
+    }
+
+    /// As [`Buffer::record_use`], for an address that is out.
+    ///
+    /// # Errors
+    /// [`Error::UnknownAddress`].
+    pub fn record_raw_use(&self, address: u64) -> Result<(), Error> {
+        if address == 0 {
+            return Ok(());
+        }
+        let mut parked = self.shared().parked.lock();
+        match parked.entry(address) {
+            hashbrown::hash_map::Entry::Occupied(entry) => entry.get().record_use(self),
+            hashbrown::hash_map::Entry::Vacant(entry) => {
+                entry.insert(self.buffer_at(address)?).record_use(self)
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a buffer of an address in the fast tables.
+    fn buffer_at(&self, address: u64) -> Result<Buffer, Error> {
+        let (memory, line) = self.shared().take_entry(address)?;
+        let alive = self.shared().central.lock().lines.slots[line.timeline.index()]
+            .stream
+            .upgrade();
+        let alive = alive
+            .map(Stream)
+            .filter(|stream| Arc::ptr_eq(stream.line(), &line));
+        // With no handle to its stream left, the default stream takes the memory over.
+        let home = alive.unwrap_or_else(|| self.device().0);
+        match home.order_after(&Fence::now(&line)) {
+            Ok(()) => Ok(Buffer::new(home, Some(memory), None)),
+            Err(error) => {
+                list(&mut self.shared().central.lock().raw, memory, line.timeline);
+                Err(error)
+            }
+        }
+    }
+}
+
+#[inline]
+fn list(table: &mut AddressMap<RawEntry>, memory: Memory, timeline: Timeline) -> u64 {
+    let address = memory.block.address();
+    // SAFETY: a live block's address is in no table.
+    unsafe { table.insert_unique_unchecked(address, RawEntry::new(memory, timeline)) };
+    address
+}

@@ -1,0 +1,356 @@
+//! Streams: ours, and those that the caller made.
+
+use crate::cache::Cache;
+use crate::detour::{Detour, Detours};
+use crate::device::{AnyBackend, Shared};
+use crate::line::{Fence, Line};
+use crate::lines::Slot;
+use crate::sync::Mutex;
+use crate::{Device, Error, RawStream};
+use std::any::Any;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use stowmem_core::Timeline;
+use stowmem_core::backend::{StreamStatus, Streams};
+
+/// A queue of work on a device, and the way to allocate on it.
+///
+/// A buffer can be used on the stream that allocated it at once, and is freed in
+/// the order of the streams that used it. Clones are handles to the same stream,
+/// which lives until they and its buffers are gone.
+#[derive(Clone)]
+pub struct Stream(pub(crate) Arc<StreamInner>);
+
+/// Aligned so that two streams' reference counts share no cache line.
+#[repr(align(128))]
+pub(crate) struct StreamInner {
+    pub shared: Arc<Shared>,
+    pub line: Arc<Line>,
+    pub cache: Arc<Mutex<Cache>>,
+    pub detours: Detours,
+    pub origin: Origin,
+    raw: RawStream,
+    /// What keeps a stream of the caller's alive, if they adopted it.
+    owner: OnceLock<Owner>,
+    /// `None` for the default stream, which stands for the device itself.
+    device: Option<Device>,
+}
+
+type Owner = Box<dyn Any + Send + Sync>;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Default,
+    /// We made it, and destroy it.
+    Ours,
+    /// The caller made it. `id` tells it from later streams with the same handle.
+    Foreign {
+        id: u64,
+    },
+}
+
+impl Device {
+    /// Makes a stream of normal priority.
+    ///
+    /// # Errors
+    /// The backend's, or [`Error::BookkeepingFull`] with 4,096 streams alive.
+    pub fn new_stream(&self) -> Result<Stream, Error> {
+        self.new_stream_with_priority(0)
+    }
+
+    /// Makes a stream. A lower `priority` is more urgent, 0 is normal, and it is
+    /// clamped to what the device has.
+    ///
+    /// # Errors
+    /// As [`Device::new_stream`].
+    pub fn new_stream_with_priority(&self, priority: i32) -> Result<Stream, Error> {
+        let streams = self.shared().backend.streams();
+        let raw = streams.map_or(Ok(RawStream::DEFAULT), |streams| {
+            streams.create_stream(priority)
+        })?;
+        self.enrol(raw, Origin::Ours).inspect_err(|_| {
+            // SAFETY: it was just made, and nobody else has it. The first error is the one to report.
+            let _ = streams.map(|streams| unsafe { streams.destroy_stream(raw) });
+        })
+    }
+
+    /// A handle to a stream that the caller made, and may destroy at any time.
+    ///
+    /// The stream is touched only during calls that are passed this handle. When
+    /// another needs memory that it freed since its last event, the whole device
+    /// is waited for: [`Device::adopt_stream`] and [`Stream::free`] avoid that.
+    ///
+    /// # Safety
+    /// `raw` is a live stream of this device now, and during every call that is
+    /// passed the result or a clone of it. Dropping them needs no live stream.
+    ///
+    /// # Errors
+    /// [`Error::Capturing`], or the backend's.
+    pub unsafe fn borrow_stream(&self, raw: RawStream) -> Result<Stream, Error> {
+        let streams = self
+            .shared()
+            .backend
+            .streams()
+            .ok_or(Error::Unsupported("streams"))?;
+        // SAFETY: the caller promises a live handle.
+        match unsafe { streams.status(raw) }? {
+            StreamStatus::Running(0) => Ok(self.0.clone()),
+            StreamStatus::Running(id) => self.enrol(raw, Origin::Foreign { id }),
+            _ => Err(Error::Capturing),
+        }
+    }
+
+    /// A handle to a stream that the caller made, and that `owner` keeps alive.
+    /// `owner` is dropped with the last handle and buffer.
+    ///
+    /// # Safety
+    /// `raw` is a live stream of this device, the same one on every thread, for
+    /// as long as `owner` lives. Nobody captures it but through this device.
+    ///
+    /// # Errors
+    /// As [`Device::borrow_stream`].
+    pub unsafe fn adopt_stream(
+        &self,
+        raw: RawStream,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Stream, Error> {
+        // SAFETY: the stream lives as long as `owner`, which the handle is about to
+        // hold unless it already holds another that does the same.
+        let stream = unsafe { self.borrow_stream(raw) }?;
+        if matches!(stream.0.origin, Origin::Foreign { .. })
+            && stream.0.owner.set(Box::new(owner)).is_ok()
+        {
+            stream.line().set_handle(Some(raw));
+        }
+        Ok(stream)
+    }
+
+    /// Gives a stream its timeline: the one that it had before, if it is the caller's.
+    fn enrol(&self, raw: RawStream, origin: Origin) -> Result<Stream, Error> {
+        let shared = &self.0.0.shared;
+        let id = if let Origin::Foreign { id } = origin {
+            Some(id)
+        } else {
+            None
+        };
+        loop {
+            let mut central = shared.central.lock();
+            let lines = &mut central.lines;
+            let known = id.and_then(|id| lines.by_id.get(&id).copied());
+            if let Some(stream) = known.and_then(|index| lines.slots[index].stream.upgrade()) {
+                drop(central);
+                return Ok(Stream(stream));
+            }
+            let index = if known.is_some() {
+                known
+            } else {
+                lines.open(&shared.backend)?
+            };
+            if let Some(index) = index {
+                lines.by_id.extend(id.map(|id| (id, index)));
+                let slot = &mut lines.slots[index];
+                slot.line.set_handle(id.is_none().then_some(raw));
+                return Ok(Stream::on(
+                    slot,
+                    shared.clone(),
+                    raw,
+                    origin,
+                    Some(self.clone()),
+                ));
+            }
+            lines.abandon();
+            drop(central);
+            shared.synchronize()?;
+        }
+    }
+}
+
+impl Stream {
+    pub(crate) fn default_of(shared: Arc<Shared>) -> Result<Self, Error> {
+        let mut central = shared.central.lock();
+        central.lines.open(&shared.backend)?;
+        central.lines.slots[0]
+            .line
+            .set_handle(Some(RawStream::DEFAULT));
+        Ok(Self::on(
+            &mut central.lines.slots[0],
+            shared.clone(),
+            RawStream::DEFAULT,
+            Origin::Default,
+            None,
+        ))
+    }
+
+    fn on(
+        slot: &mut Slot,
+        shared: Arc<Shared>,
+        raw: RawStream,
+        origin: Origin,
+        device: Option<Device>,
+    ) -> Self {
+        let mut detours = Detour::empty();
+        detours.set(Detour::FOREIGN, matches!(origin, Origin::Foreign { .. }));
+        detours.set(Detour::BUDGET, shared.budget.is_some());
+        let inner = Arc::new(StreamInner {
+            line: slot.line.clone(),
+            cache: slot.cache.clone(),
+            shared,
+            detours: Detours::new(detours),
+            origin,
+            raw,
+            owner: OnceLock::new(),
+            device,
+        });
+        slot.stream = Arc::downgrade(&inner);
+        Self(inner)
+    }
+
+    /// The backend's handle, to queue other work with: on CUDA, a `CUstream`.
+    #[inline]
+    pub fn raw(&self) -> RawStream {
+        self.0.raw
+    }
+
+    /// The stream's device.
+    pub fn device(&self) -> Device {
+        self.0
+            .device
+            .clone()
+            .unwrap_or_else(|| Device(self.clone()))
+    }
+
+    /// Blocks until all work queued on the stream has ended.
+    ///
+    /// # Errors
+    /// The backend's.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        self.enter()?;
+        let Some(streams) = self.backend().streams() else {
+            return Ok(());
+        };
+        let epoch = self.line().advance();
+        // SAFETY: the stream is live during a call that passes it.
+        unsafe { streams.sync_stream(self.raw()) }?;
+        self.line().note_finished(epoch);
+        Ok(())
+    }
+
+    /// Starts a call that will touch the stream. The caller's own streams are
+    /// refused while they are being captured, or if the handle names another by now.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<(), Error> {
+        let Origin::Foreign { id } = self.0.origin else {
+            return Ok(());
+        };
+        let streams = self
+            .backend()
+            .streams()
+            .ok_or(Error::Unsupported("streams"))?;
+        // SAFETY: whoever made this handle promised a live stream during calls that pass it.
+        match unsafe { streams.status(self.raw()) }? {
+            StreamStatus::Running(now) if now == id => Ok(()),
+            StreamStatus::Running(_) => Err(Error::StaleHandle),
+            _ => Err(Error::Capturing),
+        }
+    }
+
+    /// Makes this stream's later work come after `fence`: by a wait on the device
+    /// where that is possible, or else by blocking.
+    pub(crate) fn order_after(&self, fence: &Fence) -> Result<(), Error> {
+        if Arc::ptr_eq(self.line(), &fence.line) || fence.line.has_finished(fence.epoch) {
+            return Ok(());
+        }
+        if let Some(streams) = self.shares_events_with(&fence.line.backend)
+            && fence
+                .line
+                .signal(fence.epoch, streams, self.raw())?
+                .is_some()
+        {
+            return Ok(());
+        }
+        self.shared().wait(fence, None)
+    }
+
+    fn shares_events_with(&self, other: &AnyBackend) -> Option<&dyn Streams> {
+        self.backend()
+            .streams()
+            .filter(|_| Arc::ptr_eq(self.backend(), other))
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    #[inline]
+    pub(crate) fn backend(&self) -> &AnyBackend {
+        &self.0.shared.backend
+    }
+
+    #[inline]
+    pub(crate) fn line(&self) -> &Arc<Line> {
+        &self.0.line
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> Timeline {
+        self.0.line.timeline
+    }
+
+    #[inline]
+    pub(crate) fn index(&self) -> usize {
+        self.timeline().index()
+    }
+
+    pub(crate) fn is_on_device_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.shared, &other.0.shared)
+    }
+}
+
+impl Drop for StreamInner {
+    fn drop(&mut self) {
+        let ours = matches!(self.origin, Origin::Ours);
+        if !ours && self.owner.get().is_none() {
+            return;
+        }
+        let mut central = self.shared.central.lock();
+        let index = self.line.timeline.index();
+        let slot = &central.lines.slots[index];
+        // A stream of the caller's may have been given a new handle already.
+        if slot.stream.strong_count() > 0 {
+            return;
+        }
+        // With no last event, its work is waited for with the whole device.
+        let last_epoch = self
+            .line
+            .close(None)
+            .unwrap_or_else(|_| self.line.open_epoch());
+        self.line.set_handle(None);
+        if ours {
+            self.line.end(last_epoch);
+            central.drain_cache(index);
+            drop(central);
+            // SAFETY: the stream is ours, and its line no longer touches it. A drop has nobody to report to.
+            let _ = self
+                .shared
+                .backend
+                .streams()
+                .map(|streams| unsafe { streams.destroy_stream(self.raw) });
+        }
+    }
+}
+
+/// Streams are equal if one is a clone of the other.
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.raw().0).finish()
+    }
+}

@@ -1,0 +1,197 @@
+//! Fills and copies. Each is ordered after conflicting work on other streams.
+
+use crate::host_memory::pointer_to;
+use crate::uses::Uses;
+use crate::view::Span;
+use crate::{Error, MIB, Plain, Stream, View, ViewMut};
+use std::mem::ManuallyDrop;
+use stowmem_core::backend::Copies;
+
+/// The most that a blocking copy moves at a time.
+const STAGING_BYTES: usize = 8 * MIB as usize;
+
+fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
+    if to_bytes == from_bytes {
+        Ok(())
+    } else {
+        Err(Error::LengthMismatch {
+            to_bytes,
+            from_bytes,
+        })
+    }
+}
+
+impl Stream {
+    /// Readies this stream for work of your own that reads `memory`, and gives its
+    /// address. The work will come after earlier writes on other streams, and
+    /// the memory will outlive it.
+    ///
+    /// # Errors
+    /// The backend's.
+    pub fn reads<'a>(&self, memory: impl Into<View<'a>>) -> Result<u64, Error> {
+        let memory = memory.into();
+        self.enter()?;
+        memory.uses.read_on(self)?;
+        Ok(memory.address())
+    }
+
+    /// As [`Stream::reads`], for work that writes. It will come after earlier reads too.
+    ///
+    /// # Errors
+    /// The backend's.
+    pub fn writes<'a>(&self, memory: impl Into<ViewMut<'a>>) -> Result<u64, Error> {
+        let memory = memory.into();
+        self.enter()?;
+        memory.uses.write_on(self)?;
+        Ok(memory.address())
+    }
+
+    /// Queues the setting of every byte to `byte`.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] for another device's memory, or the backend's.
+    pub fn fill<'a>(&self, to: impl Into<ViewMut<'a>>, byte: u8) -> Result<(), Error> {
+        let mut to = to.into();
+        self.require_own(to.uses)?;
+        let Ok(copies) = self.copies() else {
+            return to.into_mut_slice().map(|bytes| bytes.fill(byte));
+        };
+        let address = self.writes(&mut to)?;
+        if to.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the range is this device's and live, and its uses are ordered and outlived.
+        unsafe { copies.fill(self.raw(), address, byte, to.len()) }
+    }
+
+    /// Queues a copy: within this device, between it and a peer, or between it
+    /// and memory that the host can touch, such as [`Device::host`](crate::Device::host)'s.
+    ///
+    /// # Errors
+    /// [`Error::LengthMismatch`], [`Error::Unsupported`] for two devices with no
+    /// way between them, or the backend's.
+    pub fn copy<'a, 'b>(
+        &self,
+        to: impl Into<ViewMut<'a>>,
+        from: impl Into<View<'b>>,
+    ) -> Result<(), Error> {
+        let (mut to, from) = (to.into(), from.into());
+        same_length(to.len(), from.len())?;
+        let (Ok(copies), near_to, near_from) = (
+            self.copies(),
+            self.reaches(to.uses),
+            self.reaches(from.uses),
+        ) else {
+            let from = from.as_slice::<u8>()?;
+            return to.into_mut_slice().map(|bytes| bytes.copy_from_slice(from));
+        };
+        let on_host = |uses: &Uses, span: Span, near: bool| match pointer_to::<u8>(uses, span) {
+            _ if near => Ok(None),
+            Ok(bytes) if near_to || near_from => Ok(Some(bytes.cast::<u8>().as_ptr())),
+            _ => Err(Error::Unsupported("copies between these devices")),
+        };
+        let ends = (
+            on_host(to.uses, to.span, near_to)?,
+            on_host(from.uses, from.span, near_from)?,
+        );
+        let (target, source, len) = (self.writes(&mut to)?, self.reads(from)?, from.len());
+        // SAFETY: both ranges are live, of this length and reachable as said. They are
+        // borrowed apart, so they don't overlap, and their uses are ordered and outlived.
+        unsafe {
+            match ends {
+                _ if len == 0 => Ok(()),
+                (Some(host), _) => copies.download(self.raw(), host, source, len),
+                (_, Some(host)) => copies.upload(self.raw(), target, host, len),
+                _ => copies.copy(self.raw(), target, source, len),
+            }
+        }
+    }
+
+    /// Copies `from` to the device after this stream's queued work, and blocks until it is there.
+    ///
+    /// # Errors
+    /// [`Error::LengthMismatch`], [`Error::ForeignHandle`] for another device's
+    /// memory, or the backend's.
+    pub fn write<'a, T: Plain>(&self, to: impl Into<ViewMut<'a>>, from: &[T]) -> Result<(), Error> {
+        let mut to = to.into();
+        // SAFETY: plain data has no padding, so all its bytes are initialised.
+        let from =
+            unsafe { std::slice::from_raw_parts(from.as_ptr().cast::<u8>(), size_of_val(from)) };
+        same_length(to.len(), from.len() as u64)?;
+        self.require_own(to.uses)?;
+        let mut address = self.writes(&mut to)?;
+        if self.backend().host_access().is_some() {
+            return to.into_mut_slice().map(|bytes| bytes.copy_from_slice(from));
+        }
+        for piece in from.chunks(STAGING_BYTES) {
+            let len = piece.len() as u64;
+            // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
+            self.staged(piece.to_vec(), |copies, staging| unsafe {
+                copies.upload(self.raw(), address, staging, len)
+            })?;
+            address += len;
+        }
+        Ok(())
+    }
+
+    /// Copies from the device into `to` after this stream's queued work, and blocks until it is there.
+    ///
+    /// # Errors
+    /// As [`Stream::write`].
+    pub fn read<'a, T: Plain>(&self, to: &mut [T], from: impl Into<View<'a>>) -> Result<(), Error> {
+        let from = from.into();
+        // SAFETY: plain data has no padding, and any bytes written to it make valid values.
+        let to = unsafe {
+            std::slice::from_raw_parts_mut(to.as_mut_ptr().cast::<u8>(), size_of_val(to))
+        };
+        same_length(to.len() as u64, from.len())?;
+        self.require_own(from.uses)?;
+        let mut address = self.reads(from)?;
+        if self.backend().host_access().is_some() {
+            self.synchronize()?;
+            return from.as_slice().map(|bytes| to.copy_from_slice(bytes));
+        }
+        for piece in to.chunks_mut(STAGING_BYTES) {
+            let len = piece.len() as u64;
+            // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
+            let download = |copies: &dyn Copies, staging| unsafe {
+                copies.download(self.raw(), staging, address, len)
+            };
+            piece.copy_from_slice(&self.staged(vec![0; piece.len()], download)?);
+            address += len;
+        }
+        Ok(())
+    }
+
+    /// Queues a copy to or from `staging`, and waits for it. If the wait fails the
+    /// copy may yet run, which is why it never touches the caller's own memory.
+    fn staged(
+        &self,
+        mut staging: Vec<u8>,
+        copy: impl FnOnce(&dyn Copies, *mut u8) -> Result<(), Error>,
+    ) -> Result<Vec<u8>, Error> {
+        copy(self.copies()?, staging.as_mut_ptr())?;
+        let staging = ManuallyDrop::new(staging);
+        self.synchronize()?;
+        Ok(ManuallyDrop::into_inner(staging))
+    }
+
+    fn copies(&self) -> Result<&dyn Copies, Error> {
+        self.backend().copies().ok_or(Error::Unsupported("copies"))
+    }
+
+    fn require_own(&self, uses: &Uses) -> Result<(), Error> {
+        if self.is_on_device_of(&uses.home) {
+            Ok(())
+        } else {
+            Err(Error::ForeignHandle)
+        }
+    }
+
+    /// Whether this stream's device-to-device copies reach the memory.
+    fn reaches(&self, uses: &Uses) -> bool {
+        let family = |stream: &Stream| stream.backend().copies()?.family();
+        self.is_on_device_of(&uses.home)
+            || family(self).is_some_and(|ours| Some(ours) == family(&uses.home))
+    }
+}

@@ -1,0 +1,174 @@
+//! Borrowed ranges of a buffer.
+
+use crate::uses::Uses;
+use crate::{Buffer, Error};
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+
+/// A range of device memory to read. `&Buffer` converts to one.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub(crate) uses: &'a Uses,
+    pub(crate) span: Span,
+}
+
+/// A range of device memory to write. `&mut Buffer` converts to one.
+pub struct ViewMut<'a> {
+    pub(crate) uses: &'a mut Uses,
+    pub(crate) span: Span,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub address: u64,
+    pub len: u64,
+}
+
+impl Span {
+    pub fn narrow(self, range: impl RangeBounds<u64>) -> Result<Self, Error> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            return Err(Error::OutOfBounds {
+                start,
+                end,
+                len: self.len,
+            });
+        }
+        Ok(Self {
+            address: self.address + start,
+            len: end - start,
+        })
+    }
+}
+
+impl Buffer {
+    /// A range of the buffer, by offsets in bytes.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`].
+    pub fn view(&self, range: impl RangeBounds<u64>) -> Result<View<'_>, Error> {
+        View::from(self).view(range)
+    }
+
+    /// A range of the buffer to write, by offsets in bytes.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`].
+    pub fn view_mut(&mut self, range: impl RangeBounds<u64>) -> Result<ViewMut<'_>, Error> {
+        ViewMut::from(self).view_mut(range)
+    }
+
+    fn span(&self) -> Span {
+        Span {
+            address: self.address(),
+            len: self.len(),
+        }
+    }
+}
+
+impl View<'_> {
+    /// A range of this range.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`].
+    pub fn view(self, range: impl RangeBounds<u64>) -> Result<Self, Error> {
+        Ok(Self {
+            span: self.span.narrow(range)?,
+            ..self
+        })
+    }
+}
+
+impl ViewMut<'_> {
+    /// A range of this range.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`].
+    pub fn view_mut(self, range: impl RangeBounds<u64>) -> Result<Self, Error> {
+        Ok(Self {
+            span: self.span.narrow(range)?,
+            uses: self.uses,
+        })
+    }
+}
+
+macro_rules! describe_span {
+    ($view:ident) => {
+        impl $view<'_> {
+            /// The device address of the first byte.
+            pub fn address(&self) -> u64 {
+                self.span.address
+            }
+
+            /// The length in bytes.
+            pub fn len(&self) -> u64 {
+                self.span.len
+            }
+
+            /// Whether it has no bytes.
+            pub fn is_empty(&self) -> bool {
+                self.span.len == 0
+            }
+        }
+
+        impl fmt::Debug for $view<'_> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(
+                    f,
+                    "{}({} bytes at {:#x})",
+                    stringify!($view),
+                    self.len(),
+                    self.address()
+                )
+            }
+        }
+    };
+}
+
+describe_span!(View);
+describe_span!(ViewMut);
+
+impl<'a> From<&'a Buffer> for View<'a> {
+    fn from(buffer: &'a Buffer) -> Self {
+        Self {
+            span: buffer.span(),
+            uses: &buffer.uses,
+        }
+    }
+}
+
+impl<'a> From<&'a mut Buffer> for ViewMut<'a> {
+    fn from(buffer: &'a mut Buffer) -> Self {
+        Self {
+            span: buffer.span(),
+            uses: &mut buffer.uses,
+        }
+    }
+}
+
+impl<'a> From<&'a ViewMut<'_>> for View<'a> {
+    fn from(view: &'a ViewMut<'_>) -> Self {
+        Self {
+            span: view.span,
+            uses: view.uses,
+        }
+    }
+}
+
+impl<'a> From<&'a mut ViewMut<'_>> for ViewMut<'a> {
+    fn from(view: &'a mut ViewMut<'_>) -> Self {
+        Self {
+            span: view.span,
+            uses: view.uses,
+        }
+    }
+}
