@@ -3,4 +3,11 @@
 
 #![doc(hidden)]
 
+pub mod command;
+mod compare;
+mod progress;
+pub mod replay;
+mod report;
+mod text;
 pub mod trace;
+mod verdict;

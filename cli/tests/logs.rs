@@ -128,6 +128,18 @@ fn a_last_size_that_may_be_cut_short_is_pointed_out() {
 }
 
 #[test]
+fn a_stray_quote_swallows_no_rows_in_silence() {
+    let log = "Action,Pointer,Size,Tag\nallocate,1,5,\"a\nallocate,2,5,b";
+    is_refused(
+        format!("{log}\n"),
+        Some(4),
+        "a quote on line 2 is never closed",
+    );
+    let trace = read(format!("{log}\"\n")).unwrap();
+    assert!(trace.notes[1].contains("span several lines: 1, at line 2"));
+}
+
+#[test]
 fn bad_rows_are_named_by_line_and_cause() {
     for ending in ["\n", "\r\n", "\r"] {
         for (row, cause) in [

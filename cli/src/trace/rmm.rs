@@ -130,6 +130,16 @@ impl<R: BufRead> Log<R> {
             return Err(ReadError::new(cause));
         }
         let line = self.rows.line() as u32;
+        // A stray quote would swallow the rows after it.
+        if let inner @ 1.. = self.rows.inner_lines() {
+            let first = line.saturating_sub(inner as u32);
+            if !self.rows.is_whole() {
+                let cause = format!("a quote on line {first} is never closed");
+                return Err(ReadError::new(cause));
+            }
+            self.builder
+                .remark(first, "rows whose quotes span several lines");
+        }
         if self.rows.line() < self.columns.header_line {
             self.builder.skip(line, "skipped lines above the header");
         } else if self.rows.line() == self.columns.header_line {

@@ -81,6 +81,12 @@ impl<R: BufRead> Rows<R> {
         self.ended
     }
 
+    /// How many line ends are inside the row's quotes.
+    pub fn inner_lines(&self) -> usize {
+        let text = &self.text[..self.ends[self.len - 1]];
+        text.iter().filter(|&&byte| byte == b'\n').count()
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -1,0 +1,195 @@
+//! The command line.
+
+use crate::replay::{Allocator, Memory};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use std::path::PathBuf;
+
+/// How large a device to assume.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Capacity {
+    Bytes(u64),
+    /// A multiple of the peak of live bytes.
+    Factor(f64),
+    /// The smallest that completes.
+    Min,
+}
+
+pub enum Task {
+    Replay {
+        allocator: Allocator,
+        memory: Memory,
+        json: bool,
+    },
+    Compare {
+        json: bool,
+    },
+    Report {
+        output: PathBuf,
+    },
+}
+
+pub struct Args {
+    pub task: Task,
+    pub file: PathBuf,
+    pub device: Option<u32>,
+    pub capacity: Option<Capacity>,
+}
+
+/// Reads the process's arguments; on a mistake or `--help`, says so and exits.
+pub fn parse() -> Args {
+    let matches = command().get_matches();
+    let (name, matches) = matches.subcommand().expect("a subcommand is required");
+    let task = match name {
+        "replay" => Task::Replay {
+            allocator: chosen(matches, "allocator", Allocator::ALL, Allocator::name),
+            memory: chosen(
+                matches,
+                "backend",
+                memories(given(matches, "gpu")),
+                Memory::name,
+            ),
+            json: matches.get_flag("json"),
+        },
+        "compare" => Task::Compare {
+            json: matches.get_flag("json"),
+        },
+        _ => Task::Report {
+            output: given(matches, "output"),
+        },
+    };
+    Args {
+        task,
+        file: given(matches, "FILE"),
+        device: matches.get_one("device").copied(),
+        capacity: matches.get_one("capacity").copied(),
+    }
+}
+
+fn memories(gpu: usize) -> [Memory; 3] {
+    [Memory::Sim, Memory::Host, Memory::Cuda(gpu)]
+}
+
+fn given<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, id: &str) -> T {
+    let value = matches.get_one::<T>(id);
+    value.expect("it is required or has a default").clone()
+}
+
+fn chosen<T: Copy, const N: usize>(
+    matches: &ArgMatches,
+    id: &str,
+    all: [T; N],
+    name: fn(T) -> &'static str,
+) -> T {
+    let wanted: String = given(matches, id);
+    let found = all.into_iter().find(|&choice| name(choice) == wanted);
+    found.expect("only these names are accepted")
+}
+
+fn command() -> Command {
+    let option = |name, value, help| Arg::new(name).long(name).value_name(value).help(help);
+    let json = Arg::new("json")
+        .long("json")
+        .action(ArgAction::SetTrue)
+        .help("Print one line of JSON");
+    let task = |name, about| {
+        Command::new(name).about(about).args([
+            Arg::new("FILE")
+                .required(true)
+                .value_parser(value_parser!(PathBuf))
+                .help("An RMM log or a PyTorch memory snapshot: plain, zstd or gzip; - for standard input"),
+            option("capacity", "SIZE", "The device's size: 24GiB, 1.05x (of peak live bytes), or min for the smallest that completes")
+                .value_parser(parse_capacity),
+            option("device", "N", "Which of a snapshot's devices to read [default: the busiest]")
+                .value_parser(value_parser!(u32)),
+        ])
+    };
+    Command::new("stowmem")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about("Replays allocation traces through stowmem's allocators, and shows where the memory went")
+        .after_help("Exit status: 0 done, 1 the replay didn't fit, 2 bad input or no device.")
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommands([
+            task("replay", "Run a trace through one allocator").args([
+                option("backend", "NAME", "Where the memory comes from")
+                    .value_parser(memories(0).map(Memory::name))
+                    .default_value("sim"),
+                option("allocator", "NAME", "Which allocator runs the trace")
+                    .value_parser(Allocator::ALL.map(Allocator::name))
+                    .default_value("heap"),
+                option("gpu", "N", "Which GPU the cuda backend uses")
+                    .value_parser(value_parser!(usize))
+                    .default_value("0"),
+                json.clone(),
+            ]),
+            task("compare", "Show every allocator on a trace, side by side").arg(json),
+            task("report", "Draw a trace as one HTML page that works offline").arg(
+                option("output", "PAGE", "The page to write")
+                    .short('o')
+                    .value_parser(value_parser!(PathBuf))
+                    .default_value("report.html"),
+            ),
+        ])
+}
+
+fn parse_capacity(text: &str) -> Result<Capacity, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let number = &text[..text.len() - unit.len()];
+    let scale: u64 = match (unit.trim_start(), number.parse::<f64>()) {
+        ("min", _) if number.is_empty() => return Ok(Capacity::Min),
+        ("x", Ok(factor)) if factor > 0.0 => return Ok(Capacity::Factor(factor)),
+        ("" | "b", Ok(_)) => {
+            let whole = number.parse().map(Capacity::Bytes);
+            return whole.map_err(|_| "bytes must be a whole number under 2^64; a multiple is written 1.05x".into());
+        }
+        ("kib", Ok(_)) => 1 << 10,
+        ("mib", Ok(_)) => 1 << 20,
+        ("gib", Ok(_)) => 1 << 30,
+        ("tib", Ok(_)) => 1 << 40,
+        ("kb", Ok(_)) => 1_000,
+        ("mb", Ok(_)) => 1_000_000,
+        ("gb", Ok(_)) => 1_000_000_000,
+        ("tb", Ok(_)) => 1_000_000_000_000,
+        _ => return Err("expected bytes, a size such as 24GiB or 24GB, a multiple above 0 such as 1.05x, or min".into()),
+    };
+    match number
+        .parse::<f64>()
+        .map(|amount| (amount * scale as f64).round())
+    {
+        Ok(bytes) if bytes < u64::MAX as f64 => Ok(Capacity::Bytes(bytes as u64)),
+        _ => Err("that is more than 2^64 bytes".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn capacities_mean_what_they_say_or_are_refused() {
+        for (text, capacity) in [
+            ("24GiB", Capacity::Bytes(24 << 30)),
+            ("1.5 mib", Capacity::Bytes(3 << 19)),
+            ("24GB", Capacity::Bytes(24_000_000_000)),
+            ("18446744073709551615", Capacity::Bytes(u64::MAX)),
+            ("1.05x", Capacity::Factor(1.05)),
+            ("min", Capacity::Min),
+        ] {
+            assert_eq!(parse_capacity(text), Ok(capacity));
+        }
+        for text in [
+            "",
+            "24G",
+            "1.05",
+            "0x",
+            "nanx",
+            "-1",
+            "1,024",
+            "2min",
+            "99999999TiB",
+        ] {
+            assert!(parse_capacity(text).is_err(), "{text}");
+        }
+    }
+}

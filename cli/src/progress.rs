@@ -1,0 +1,100 @@
+//! Shows on standard error how long work is going. Short work shows nothing.
+
+use std::{
+    io::{self, IsTerminal, Read, Write},
+    time::{Duration, Instant},
+};
+
+/// The progress line.
+pub struct Progress {
+    task: String,
+    /// When to show next; `None` for never.
+    due: Option<Instant>,
+    in_place: bool,
+    showing: bool,
+}
+
+impl Progress {
+    /// One line that is rewritten, on a terminal; elsewhere a line every few seconds.
+    pub fn on_stderr() -> Self {
+        let mut progress = Self::hidden();
+        progress.in_place = io::stderr().is_terminal();
+        progress.due = Some(Instant::now() + progress.interval());
+        progress
+    }
+
+    /// Shows nothing.
+    pub fn hidden() -> Self {
+        Self {
+            task: String::new(),
+            due: None,
+            in_place: false,
+            showing: false,
+        }
+    }
+
+    fn interval(&self) -> Duration {
+        Duration::from_millis(if self.in_place { 200 } else { 2000 })
+    }
+
+    /// Names the work that later updates are about.
+    pub fn begin(&mut self, task: String) {
+        self.task = task;
+    }
+
+    /// Says how much is done; a `total` of 0 is unknown.
+    pub fn update(&mut self, done: u64, total: u64) {
+        if self.due.is_none_or(|due| Instant::now() < due) {
+            return;
+        }
+        self.due = Some(Instant::now() + self.interval());
+        let amount = match done.saturating_mul(100).checked_div(total) {
+            Some(percent) => format!("{percent}%"),
+            None => crate::text::bytes(done),
+        };
+        self.clear();
+        self.showing = self.in_place;
+        let end = if self.in_place { "" } else { "\n" };
+        // Progress that can't be shown is no reason to stop the work.
+        let _ = write!(io::stderr(), "{}: {amount}{end}", self.task);
+    }
+
+    /// Makes way for other output.
+    pub fn clear(&mut self) {
+        if std::mem::take(&mut self.showing) {
+            let _ = write!(io::stderr(), "\r\x1b[K");
+        }
+    }
+
+    /// A reader that reports its way through `total` bytes.
+    pub fn reading(&mut self, reader: impl Read, total: u64) -> impl Read {
+        Reading {
+            reader,
+            progress: self,
+            done: 0,
+            total,
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+struct Reading<'a, R> {
+    reader: R,
+    progress: &'a mut Progress,
+    done: u64,
+    total: u64,
+}
+
+impl<R: Read> Read for Reading<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.reader.read(buffer)?;
+        self.done += len as u64;
+        self.progress.update(self.done, self.total);
+        Ok(len)
+    }
+}
