@@ -33,10 +33,15 @@ impl<S: Storage> Ladder<'_, S> {
     pub fn climb(&mut self, want: &Want) -> Result<Block, Error> {
         let held_before = self.supply.held_bytes();
         let error = match self.try_cheaply(want) {
-            Err(error) if error.is_out_of_memory() => match self.try_everything(want) {
-                Err(error) => error,
-                block => return block,
-            },
+            // Idle memory takes up bookkeeping too.
+            Err(error)
+                if error.is_out_of_memory() || matches!(error, Error::BookkeepingFull { .. }) =>
+            {
+                match self.try_everything(want) {
+                    Err(error) => error,
+                    block => return block,
+                }
+            }
             Err(error) => error,
             block => return block,
         };

@@ -5,6 +5,7 @@ use super::ladder::{Fit, Ladder};
 use super::node::{Word, Zone};
 use super::search::Want;
 use crate::backend::Capabilities;
+use crate::reuse::release_at_drop;
 use crate::storage::Table;
 use crate::{Block, Error, Mark, Request, Storage};
 
@@ -115,9 +116,16 @@ impl<S: Storage> Ladder<'_, S> {
     pub fn release_all_segments(&mut self) {
         for index in 0..self.heap.ranges.len() {
             let range = self.heap.ranges[index];
-            if let Some(mut region) = range.segment {
-                region.mark = self.parting_mark(range).unwrap_or(Mark::IDLE);
-                let _ = self.supply.release(region);
+            if let Some(region) = range.segment {
+                let layout = &self.heap.layout;
+                let free = layout
+                    .from(layout.node(range.fence).after)
+                    .filter(|node| node.word.is_free());
+                release_at_drop(
+                    self.supply,
+                    region,
+                    Mark::join_all(free.map(|node| node.word.mark())),
+                );
             }
             self.heap.layout.remove_range(range.fence);
         }
