@@ -354,7 +354,8 @@ impl<S: Storage> Place for Stack<S> {
 
     #[inline(always)]
     fn size_for(&self, request: &Request<'_>) -> Result<u64, Error> {
-        request.rounded_size(self.granule)
+        (request.rounded_size(self.granule))
+            .or_else(|error| check_granule(self.granule).and(Err(error)))
     }
 
     fn borrowed_bytes(&self) -> u64 {
@@ -417,8 +418,15 @@ impl<S: Storage> Place for Stack<S> {
             .owned
             .filter(|_| self.depth == 0)
             .and(self.marks().next()));
-        let block = outcome.map_err(|error| match busy {
-            Some(mark) if wants_room(&error) => Error::WouldBlock { mark },
+        let block = outcome.map_err(|error| match (busy, error) {
+            (Some(mark), _) if wants_room(&error) || error.is_out_of_memory() => {
+                Error::WouldBlock { mark }
+            }
+            // A borrowed region may be larger than anything that the backend has.
+            (_, Error::NeverFits { .. }) if size <= self.end - self.base => Error::DeviceFull {
+                requested_bytes: size,
+                free_bytes: self.end - self.top,
+            },
             _ => error,
         })?;
         self.overflow_bytes += size;

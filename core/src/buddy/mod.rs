@@ -267,10 +267,13 @@ impl<S: Storage> Place for Buddy<S> {
     #[inline(always)]
     fn size_for(&self, request: &Request<'_>) -> Result<u64, Error> {
         let requested_bytes = request.rounded_size(1)?;
-        (requested_bytes
+        match requested_bytes
             .max(self.granule)
-            .checked_next_power_of_two())
-        .ok_or(Error::SizeOverflow { requested_bytes })
+            .checked_next_power_of_two()
+        {
+            Some(size) => Ok(size),
+            None => check_granule(self.granule).and(Err(Error::SizeOverflow { requested_bytes })),
+        }
     }
 
     #[inline(always)]
