@@ -59,6 +59,8 @@ pub enum Error {
     UnknownAddress { address: u64 },
     /// A range that is reversed, or reaches past the `len` bytes that there are.
     OutOfBounds { start: u64, end: u64, len: u64 },
+    /// These offsets of a sparse buffer have no backing.
+    NotBacked { start: u64, end: u64 },
     /// The two sides of a copy differ in length.
     LengthMismatch { to_bytes: u64, from_bytes: u64 },
     /// The call can't be made on a stream that is being captured.
@@ -182,6 +184,7 @@ impl fmt::Display for Error {
             Self::OutOfBounds { start, end, len } => {
                 write!(f, "the range {start}..{end} is not within {len} bytes")
             }
+            Self::NotBacked { start, end } => write!(f, "the range {start}..{end} is not backed"),
             Self::LengthMismatch {
                 to_bytes,
                 from_bytes,

@@ -42,8 +42,8 @@ pub use mark::{Mark, Progress, Timeline};
 pub use name::Name;
 pub use placement::Placement;
 pub use pool::{
-    Budgets, Counter, Leaks, Limits, LockedPool, Pool, Reclaim, Scope, Scoped, Stats, Survey,
-    TagStats,
+    Budgets, Counter, Leaks, LentChunk, Limits, LockedPool, Pool, Reclaim, Scope, Scoped, Stats,
+    Survey, TagStats,
 };
 pub use request::Request;
 pub use router::Router;

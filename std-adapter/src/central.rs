@@ -6,6 +6,7 @@ use crate::device::AnyBackend;
 use crate::line::Fence;
 use crate::lines::Lines;
 use crate::raw::RawEntry;
+use crate::sparse::Leaving;
 use crate::stream::Stream;
 use crate::sync::StdLock;
 use std::mem::ManuallyDrop;
@@ -27,6 +28,7 @@ pub(crate) struct Central {
     /// Large blocks that are out by address alone.
     pub raw: AddressMap<RawEntry>,
     pub deferred: Vec<Deferred>,
+    pub leaving: Leaving,
 }
 
 /// A freed block that one mark can't cover. It stays live in the pool until one can.
@@ -44,6 +46,7 @@ impl Central {
             lines: Lines::default(),
             raw: AddressMap::default(),
             deferred: Vec::new(),
+            leaving: Leaving::default(),
         }
     }
 
@@ -88,6 +91,7 @@ impl Central {
 
     /// Frees the deferred blocks that one mark now covers.
     pub fn reap(&mut self) {
+        self.reap_chunks();
         let mut round = self.lines.progress(None);
         for deferred in &mut self.deferred {
             deferred
@@ -175,6 +179,7 @@ impl Central {
             .flat_map(|deferred| deferred.fences.iter().cloned());
         on_free_blocks
             .chain(on_deferred)
+            .chain(self.leaving.fences().cloned())
             .filter(|fence| !fence.line.has_finished(fence.epoch))
             .collect()
     }
@@ -184,6 +189,9 @@ impl Central {
         match *error {
             Error::WouldBlock { mark } => Some(self.lines.fence(mark)),
             _ if error.is_shortage() => {
+                if let Some(fence) = self.leaving.fences().next() {
+                    return Some(fence.clone());
+                }
                 let largest = self
                     .deferred
                     .iter()
@@ -209,6 +217,7 @@ impl Drop for Central {
             .deferred
             .iter()
             .flat_map(|deferred| &deferred.fences)
+            .chain(self.leaving.fences())
             .filter(|fence| !self.lines.owns(fence));
         let mut idle = elsewhere.fold(true, |idle, fence| is_over(fence.wait()) & idle);
         for slot in &self.lines.slots {
@@ -216,6 +225,7 @@ impl Drop for Central {
         }
         // Memory that work may still be using is better leaked than given back.
         if idle {
+            self.leaving.give_back_all(&mut self.pool);
             // SAFETY: the pool is not used again.
             unsafe { ManuallyDrop::drop(&mut self.pool) };
         }

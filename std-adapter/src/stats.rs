@@ -73,6 +73,9 @@ impl Device {
             .iter()
             .map(|deferred| deferred.requested_bytes)
             .sum();
+        let leaving_bytes = central.leaving.bytes();
+        let deferred_bytes = deferred_bytes + leaving_bytes;
+        let deferred_requested = deferred_requested + leaving_bytes;
         Stats {
             buffers: pool.blocks.current
                 - over_caches(|cache| cache.idle_blocks())

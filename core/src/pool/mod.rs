@@ -5,7 +5,15 @@
 //! P3. A call that fails hands nothing out and takes nothing back. It may have
 //!     returned idle memory to the backend in looking for room.
 
+/// The pool's [`Source`], borrowing only the fields that it needs.
+macro_rules! source {
+    ($pool:ident) => {
+        &mut Source::new(&$pool.backend, &$pool.limits, &mut $pool.accounts)
+    };
+}
+
 mod gauge;
+mod lend;
 mod limits;
 mod locked;
 mod report;
@@ -14,6 +22,7 @@ mod source;
 mod tags;
 
 pub use gauge::Counter;
+pub use lend::LentChunk;
 pub use limits::{Budgets, Limits};
 pub use locked::{LockedPool, Reclaim, Scoped};
 pub use report::{Leaks, Scope, Stats, Survey};
@@ -45,13 +54,6 @@ pub struct Pool<P: Placement, B: Backend, C: Limits = ()> {
     limits: C,
     owner: Owner,
     open_scopes: u64,
-}
-
-/// The pool's [`Source`], borrowing only the fields that it needs.
-macro_rules! source {
-    ($pool:ident) => {
-        &mut Source::new(&$pool.backend, &$pool.limits, &mut $pool.accounts)
-    };
 }
 
 impl<P: Placement, B: Backend> Pool<P, B> {

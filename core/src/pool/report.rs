@@ -167,9 +167,10 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     /// The first one that is broken.
     pub fn check(&self) -> Result<(), Corruption> {
         let stats = self.stats();
-        let held = self.placement.check_held()?;
+        let lent: u64 = self.accounts.lent.iter().sum();
+        let held = self.placement.check_held()? + lent;
         Corruption::unless(held == stats.held_bytes.current, "P1: held bytes")?;
-        let (mut live, mut tagged) = ([0; 3], 0);
+        let (mut live, mut tagged) = ([lent, lent, 0], self.accounts.lent[1]);
         self.placement.walk_blocks(&mut |block, tag| {
             if let BlockState::Live {
                 requested_bytes, ..
@@ -250,12 +251,12 @@ impl<P: Placement, B: Backend, C: Limits> fmt::Display for Leaks<'_, P, B, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let stats = self.0.stats();
         let (mut bytes, mut blocks) = (stats.handed_out_bytes.current, stats.blocks.current);
-        for tag in self.0.tags().filter(|tag| tag.blocks.current > 0) {
+        for tag in self.0.tags().filter(|tag| tag.handed_out_bytes.current > 0) {
             writeln!(f, "{tag}")?;
             bytes -= tag.handed_out_bytes.current;
             blocks -= tag.blocks.current;
         }
-        if blocks > 0 {
+        if bytes > 0 {
             writeln!(f, "untagged: {bytes} bytes in {blocks} blocks")?;
         }
         Ok(())

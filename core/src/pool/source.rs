@@ -19,6 +19,8 @@ pub(crate) struct Accounts {
     pub pieces: Gauge,
     /// Covers the marks of the regions that the last request acquired.
     pub inherited: Mark,
+    /// The bytes of lent chunks: untagged, then tagged.
+    pub lent: [u64; 2],
 }
 
 impl Accounts {
@@ -29,6 +31,7 @@ impl Accounts {
         held: Gauge::ZERO,
         pieces: Gauge::ZERO,
         inherited: Mark::IDLE,
+        lent: [0; 2],
     };
 
     pub fn gauges(&mut self) -> [&mut Gauge; 5] {

@@ -60,7 +60,7 @@ impl<S: Storage> Tags<S> {
         let index = match room {
             Ok(()) => self.entries.len(),
             Err(full) => (self.entries.iter())
-                .position(|entry| entry.blocks.current == 0)
+                .position(|entry| entry.handed_out_bytes.current == 0)
                 .ok_or(full)?,
         };
         let id = index as TagId + 1;
