@@ -1,16 +1,18 @@
 //! Times checksummed extents beside plain sequential I/O of the same size.
+//! Steps that stay in the page cache are timed by the thread's CPU time, which a
+//! busy machine disturbs less; those that reach the disk, by the clock.
 //!
 //! `cargo run --release -p stowmem-host --example swap_speed -- [DIR] [MIB]`
 
 use rustix::fs::{Advice, fadvise};
+use rustix::time::{ClockId, clock_gettime};
 use std::error::Error;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 use stowmem_host::SwapSpace;
 
 const BUFFER_BYTES: usize = 64 << 20;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const STEPS: [&str; 4] = [
     "write to the cache",
     "read from the cache",
@@ -20,6 +22,17 @@ const STEPS: [&str; 4] = [
 
 type Seconds = Result<[f64; 4], Box<dyn Error>>;
 
+/// Gives what `step` returns, and its seconds of CPU time and of clock time.
+fn timed<T, E>(step: impl FnOnce() -> Result<T, E>) -> Result<(T, [f64; 2]), E> {
+    let now = || {
+        [ClockId::ThreadCPUTime, ClockId::Monotonic]
+            .map(clock_gettime)
+            .map(|time| time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+    };
+    let (start, value, end) = (now(), step()?, now());
+    Ok((value, [end[0] - start[0], end[1] - start[1]]))
+}
+
 /// Times the steps. Each read goes into fresh pages.
 fn time_steps<E: Error + 'static, W>(
     data: &[u8],
@@ -27,31 +40,21 @@ fn time_steps<E: Error + 'static, W>(
     read: impl Fn(&W, &mut [u8]) -> Result<(), E>,
     flush: impl Fn() -> Result<(), E>,
 ) -> Seconds {
-    let start = Instant::now();
     let buffers = data.chunks(BUFFER_BYTES).zip((0..).step_by(BUFFER_BYTES));
-    let written = buffers
-        .map(|(bytes, at)| write(at, bytes))
-        .collect::<Result<Vec<_>, _>>()?;
-    let write_time = start.elapsed().as_secs_f64();
-    let time_read = || -> Result<f64, E> {
-        let (mut out, start) = (vec![0; data.len()], Instant::now());
-        written
-            .iter()
-            .zip(out.chunks_mut(BUFFER_BYTES))
-            .try_for_each(|(place, out)| read(place, out))?;
-        let seconds = start.elapsed().as_secs_f64();
+    let (written, writing) = timed(|| {
+        buffers
+            .map(|(bytes, at)| write(at, bytes))
+            .collect::<Result<Vec<_>, _>>()
+    })?;
+    let time_read = || -> Result<[f64; 2], E> {
+        let mut out = vec![0; data.len()];
+        let mut pairs = written.iter().zip(out.chunks_mut(BUFFER_BYTES));
+        let ((), seconds) = timed(|| pairs.try_for_each(|(place, out)| read(place, out)))?;
         assert!(out == data, "the bytes changed");
         Ok(seconds)
     };
-    let cached = time_read()?;
-    let start = Instant::now();
-    flush()?;
-    Ok([
-        write_time,
-        cached,
-        write_time + start.elapsed().as_secs_f64(),
-        time_read()?,
-    ])
+    let (cached, ((), flushing), cold) = (time_read()?, timed(flush)?, time_read()?);
+    Ok([writing[0], cached[0], writing[1] + flushing[1], cold[1]])
 }
 
 fn plain(dir: &Path, data: &[u8]) -> Seconds {

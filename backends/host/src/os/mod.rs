@@ -125,3 +125,16 @@ pub(crate) unsafe fn decommit(address: u64, len: u64) -> Result<(), Error> {
     }
     .map_err(|errno| failure("madvise", &errno.into()))
 }
+
+/// Commits the whole pages of `bytes` in one call, which is cheaper than a fault for each.
+pub(crate) fn populate(bytes: &mut [u8]) {
+    let page = page_size() as usize;
+    let skip = bytes.as_ptr().addr().wrapping_neg() % page;
+    if let Some(rest) = bytes.get_mut(skip..)
+        && rest.len() >= 4 * page
+    {
+        let len = rest.len() / page * page;
+        // SAFETY: these pages are lent to us, and no byte changes. Kernels before 5.14 refuse, harmlessly.
+        let _ = unsafe { mm::madvise(rest.as_mut_ptr().cast(), len, Advice::LinuxPopulateWrite) };
+    }
+}

@@ -176,6 +176,7 @@ impl Disk {
             .chunks_mut(PIECE_BYTES)
             .zip((offset..).step_by(PIECE_BYTES))
         {
+            os::populate(piece);
             self.read(at, piece)?;
             crc.update(piece);
         }
