@@ -1,13 +1,18 @@
 //! `stowmem_malloc` and `stowmem_free`: the two calls of a plug-in allocator.
+//!
+//! Their devices are opened at first use, from `STOWMEM_CONF`, and never closed.
 
+use crate::args::give;
+use crate::conf::Conf;
+use crate::device::stowmem_device;
+use crate::memory::{request_of, stowmem_request};
+use crate::status::{Failure, catch, guard, stowmem_status};
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, OnceLock, PoisonError};
-use stowmem::cuda::Cuda;
-use stowmem::{Device, Error, RawStream, Stream};
+use stowmem::{Error, RawStream, Stream};
 
-static DEVICES: [OnceLock<Device>; 64] = [const { OnceLock::new() }; 64];
+static DEVICES: [OnceLock<stowmem_device>; 64] = [const { OnceLock::new() }; 64];
 
 /// How many of the caller's streams each thread keeps a handle to.
 const RECENT_STREAMS: usize = 16;
@@ -17,21 +22,24 @@ thread_local! {
 }
 
 #[inline]
-fn device(ordinal: c_int) -> Result<&'static Device, Error> {
-    let slot = DEVICES
-        .get(ordinal as usize)
-        .ok_or(Error::InvalidArgument("a device's ordinal is from 0 to 63"))?;
-    slot.get().map_or_else(|| open(slot, ordinal as usize), Ok)
+fn device(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
+    let known = DEVICES.get(ordinal as usize).and_then(OnceLock::get);
+    known.map_or_else(|| open(ordinal), Ok)
 }
 
 #[cold]
-fn open(slot: &'static OnceLock<Device>, ordinal: usize) -> Result<&'static Device, Error> {
+fn open(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
     static OPENING: Mutex<()> = Mutex::new(());
+    let slot = DEVICES
+        .get(ordinal as usize)
+        .ok_or_else(|| Failure::invalid(format!("device {ordinal} is not from 0 to 63")))?;
     let _opening = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(device) = slot.get() {
         return Ok(device);
     }
-    let device = Device::new(Cuda::open(ordinal)?)?;
+    let device = Conf::from_environment()
+        .and_then(|conf| conf.open(ordinal))
+        .map_err(Failure::shown_once)?;
     Ok(slot.get_or_init(|| device))
 }
 
@@ -44,7 +52,7 @@ unsafe fn on_foreign<T>(
     ordinal: c_int,
     raw: RawStream,
     call: impl Fn(&Stream) -> Result<T, Error>,
-) -> Result<T, Error> {
+) -> Result<T, Failure> {
     let known = RECENT.try_with(|recent| {
         let recent = recent.borrow();
         recent
@@ -55,10 +63,10 @@ unsafe fn on_foreign<T>(
     match known {
         // The handle names a new stream by now.
         Ok(Some(Err(Error::StaleHandle)) | None) | Err(_) => {}
-        Ok(Some(outcome)) => return outcome,
+        Ok(Some(outcome)) => return Ok(outcome?),
     }
     // SAFETY: the stream is live now, and its handle is used only in calls that pass `raw`.
-    let stream = unsafe { device(ordinal)?.borrow_stream(raw) }?;
+    let stream = unsafe { device(ordinal)?.device.borrow_stream(raw) }?;
     // A thread that is ending can do without.
     let _ = RECENT.try_with(|recent| {
         let mut recent = recent.borrow_mut();
@@ -66,7 +74,7 @@ unsafe fn on_foreign<T>(
         recent.truncate(RECENT_STREAMS - 1);
         recent.insert(0, (ordinal, raw, stream.clone()));
     });
-    call(&stream)
+    Ok(call(&stream)?)
 }
 
 /// # Safety
@@ -76,20 +84,28 @@ unsafe fn on_stream<T>(
     ordinal: c_int,
     stream: *mut c_void,
     call: impl Fn(&Stream) -> Result<T, Error>,
-) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(|| {
+) -> Result<T, Failure> {
+    catch(|| {
         if stream.is_null() {
-            call(device(ordinal).ok()?.default_stream()).ok()
+            Ok(call(device(ordinal)?.device.default_stream())?)
         } else {
             // SAFETY: the caller promises a live stream.
-            unsafe { on_foreign(ordinal, RawStream(stream as u64), call) }.ok()
+            unsafe { on_foreign(ordinal, RawStream(stream as u64), call) }
         }
-    }))
-    .unwrap_or(None)
+    })
+}
+
+#[inline(always)]
+fn pointer_or_null(address: Result<u64, Failure>) -> *mut c_void {
+    address.unwrap_or_else(|failure| {
+        failure.report();
+        0
+    }) as *mut c_void
 }
 
 /// Allocates `size` bytes of a CUDA device, aligned to 256, for use on `stream`.
-/// Null means failure; a size of 0 gets an address of its own.
+/// Null means failure, and `stowmem_last_error` says why. A size of 0 gets an
+/// address of its own. The settings come from `STOWMEM_CONF`.
 ///
 /// # Safety
 /// `stream` is null or a live stream of the device.
@@ -105,11 +121,32 @@ pub unsafe extern "C" fn stowmem_malloc(
             stream.alloc_raw(size.max(1) as u64)
         })
     };
-    address.unwrap_or(0) as *mut c_void
+    pointer_or_null(address)
+}
+
+/// As `stowmem_malloc`, with a tag, a budget or the like. `request` may be null.
+///
+/// # Safety
+/// As `stowmem_malloc`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_malloc_with(
+    size: usize,
+    device: c_int,
+    stream: *mut c_void,
+    request: *const stowmem_request,
+) -> *mut c_void {
+    // SAFETY: the caller's promises are the same.
+    pointer_or_null(catch(|| unsafe {
+        let request = request_of(size.max(1), request)?;
+        on_stream(device, stream, |stream| stream.alloc_raw(request))
+    }))
 }
 
 /// Frees what `stowmem_malloc` gave, after the work queued on `stream` and on the
 /// stream that allocated it. `size` is only a hint. Null is ignored.
+///
+/// An unknown pointer or a double free changes nothing. It sets the thread's last
+/// error and, since this call returns nothing, is written to standard error too.
 ///
 /// # Safety
 /// `stream` is null or a live stream of the device, and `ptr` is not used again.
@@ -121,9 +158,30 @@ pub unsafe extern "C" fn stowmem_free(
     stream: *mut c_void,
 ) {
     // SAFETY: the caller's promises are the same.
-    unsafe {
+    let freed = unsafe {
         on_stream(device, stream, |stream| {
             stream.free_raw(ptr as u64, size as u64)
         })
     };
+    if let Err(failure) = freed
+        && !ptr.is_null()
+    {
+        failure.shown().report();
+    }
+}
+
+/// Gives the device behind `stowmem_malloc`, for statistics, trimming and streams.
+/// It lives as long as the process: closing it does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_plugin_device(
+    ordinal: c_int,
+    out: *mut *mut stowmem_device,
+) -> stowmem_status {
+    // SAFETY: the header's rule for pointers.
+    guard(|| unsafe { give(out, || Ok(std::ptr::from_ref(device(ordinal)?).cast_mut())) })
+}
+
+/// Whether `device` is one of those behind `stowmem_malloc`.
+pub(crate) fn owns(device: *const stowmem_device) -> bool {
+    (DEVICES.iter().filter_map(OnceLock::get)).any(|ours| std::ptr::eq(ours, device))
 }

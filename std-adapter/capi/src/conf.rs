@@ -1,0 +1,126 @@
+//! `STOWMEM_CONF`: the settings of the devices behind `stowmem_malloc`.
+
+use crate::device::{
+    STOWMEM_BACKEND_CUDA, STOWMEM_BACKEND_CUDA_ASYNC, STOWMEM_BACKEND_CUDA_PLAIN,
+    STOWMEM_BACKEND_HOST, STOWMEM_EXACT_SLACK, STOWMEM_WAIT_ONLY_WHEN_FULL, stowmem_device,
+    stowmem_device_options,
+};
+use crate::status::Failure;
+use std::env::{self, VarError};
+
+const VARIABLE: &str = "STOWMEM_CONF";
+
+#[derive(Default)]
+pub(crate) struct Conf {
+    options: stowmem_device_options,
+}
+
+impl Conf {
+    pub fn from_environment() -> Result<Self, Failure> {
+        match env::var(VARIABLE) {
+            Ok(text) => Self::parse(&text),
+            Err(VarError::NotPresent) => Ok(Self::default()),
+            Err(VarError::NotUnicode(_)) => Err("it is not UTF-8".into()),
+        }
+        .map_err(|why| Failure::invalid(format!("{VARIABLE}: {why}")))
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let (mut conf, mut seen) = (Self::default(), Vec::new());
+        for setting in text.split(',').map(str::trim).filter(|it| !it.is_empty()) {
+            let (key, value) = (setting.split_once('='))
+                .map(|(key, value)| (key.trim(), value.trim()))
+                .ok_or_else(|| format!("{setting:?} is not of the form key=value"))?;
+            if seen.contains(&key) {
+                return Err(format!("{key} is set twice"));
+            }
+            seen.push(key);
+            (conf.set(key, value))
+                .map_err(|expected| format!("in {setting:?}, expected {expected}"))?;
+        }
+        Ok(conf)
+    }
+
+    /// The error is what was expected.
+    fn set(&mut self, key: &str, value: &str) -> Result<(), &'static str> {
+        let options = &mut self.options;
+        match key {
+            "backend" => {
+                options.backend = match value {
+                    "cuda" => STOWMEM_BACKEND_CUDA,
+                    "cuda-plain" => STOWMEM_BACKEND_CUDA_PLAIN,
+                    "cuda-async" => STOWMEM_BACKEND_CUDA_ASYNC,
+                    "host" => STOWMEM_BACKEND_HOST,
+                    _ => return Err("cuda, cuda-plain, cuda-async or host"),
+                }
+            }
+            "limit" => {
+                options.limit_bytes = (parse_size::parse_size(value).ok())
+                    .filter(|&bytes| bytes > 0)
+                    .ok_or("a size above 0, such as 20GiB")?;
+            }
+            "slack" => {
+                let percent = value.strip_suffix('%').unwrap_or(value).parse();
+                options.slack_percent = percent.or(Err("a whole percentage, such as 5"))?;
+                options.flags |= STOWMEM_EXACT_SLACK;
+            }
+            "wait_only_when_full" => {
+                if value.parse().or(Err("true or false"))? {
+                    options.flags |= STOWMEM_WAIT_ONLY_WHEN_FULL;
+                }
+            }
+            "peers" => {
+                for peer in value.split('+') {
+                    let bit = (peer.trim().parse().ok()).and_then(|peer| 1u64.checked_shl(peer));
+                    options.peers |= bit.ok_or("devices from 0 to 63, such as 0+1")?;
+                }
+            }
+            _ => return Err("backend, limit, slack, wait_only_when_full or peers as the key"),
+        }
+        Ok(())
+    }
+
+    pub fn open(mut self, ordinal: i32) -> Result<stowmem_device, Failure> {
+        self.options.ordinal = ordinal;
+        // SAFETY: no setting names a budget, so both are null.
+        unsafe { self.options.open() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_setting_is_read_whatever_the_spacing() {
+        let text = " backend=host, limit = 1.5 GiB,slack=0%,wait_only_when_full=true,peers=0+3,";
+        let options = Conf::parse(text).unwrap().options;
+        assert_eq!(options.backend, STOWMEM_BACKEND_HOST);
+        assert_eq!((options.limit_bytes, options.peers), (3 << 29, 0b1001));
+        assert_eq!(
+            options.flags,
+            STOWMEM_EXACT_SLACK | STOWMEM_WAIT_ONLY_WHEN_FULL
+        );
+    }
+
+    #[test]
+    fn a_bad_setting_is_named_with_what_was_expected() {
+        for (text, expected) in [
+            ("limit", "\"limit\" is not of the form key=value"),
+            ("limit=lots", "in \"limit=lots\", expected a size"),
+            ("limit=0", "above 0"),
+            ("limit=-1", "above 0"),
+            ("limit=99EiB", "expected a size"),
+            ("limit=1,5GiB", "\"5GiB\" is not of the form"),
+            ("limit=1GiB,limit=2GiB", "limit is set twice"),
+            ("slack=1.5", "whole percentage"),
+            ("peers=64", "from 0 to 63"),
+            ("backend=tpu", "cuda-plain"),
+            ("wait_only_when_full=1", "true or false"),
+            ("limt=1GiB", "in \"limt=1GiB\", expected backend, limit"),
+        ] {
+            let why = Conf::parse(text).err().expect(text);
+            assert!(why.contains(expected), "{text}: {why}");
+        }
+    }
+}

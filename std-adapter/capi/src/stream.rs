@@ -1,0 +1,104 @@
+//! Streams: ours, and the caller's.
+
+use crate::args::{give, give_handle, required};
+use crate::device::{device_of, stowmem_device};
+use crate::status::{Failure, guard, stowmem_status};
+use std::ffi::{c_int, c_void};
+use stowmem::{Device, Error, RawStream, Stream};
+
+/// A queue of work on a device, and the way to allocate on it.
+pub struct stowmem_stream(Stream);
+
+#[inline]
+pub(crate) fn stream_of(stream: Option<&stowmem_stream>) -> Result<&Stream, Failure> {
+    Ok(&required(stream, "the stream")?.0)
+}
+
+/// # Safety
+/// `out` is null or valid.
+unsafe fn give_stream(
+    device: Option<&stowmem_device>,
+    out: *mut *mut stowmem_stream,
+    make: impl FnOnce(&Device) -> Result<Stream, Error>,
+) -> stowmem_status {
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { give_handle(out, || Ok(stowmem_stream(make(device_of(device)?)?))) })
+}
+
+/// Makes a stream. A lower `priority` is more urgent, and 0 is normal.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_stream_create(
+    device: Option<&stowmem_device>,
+    priority: c_int,
+    out: *mut *mut stowmem_stream,
+) -> stowmem_status {
+    // SAFETY: A3.
+    unsafe {
+        give_stream(device, out, |device| {
+            device.new_stream_with_priority(priority)
+        })
+    }
+}
+
+/// Makes a handle to your own `cudaStream_t` of this device; null is the default
+/// stream. It is touched only in calls that pass the handle, so you may destroy it at
+/// any other time. The cost is that reusing its memory may wait for the whole device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_stream_borrow(
+    device: Option<&stowmem_device>,
+    native: *mut c_void,
+    out: *mut *mut stowmem_stream,
+) -> stowmem_status {
+    // SAFETY: A3, which for `native` means a live stream during calls that pass it.
+    unsafe {
+        give_stream(device, out, |device| {
+            device.borrow_stream(RawStream(native as u64))
+        })
+    }
+}
+
+/// As `stowmem_stream_borrow`, without that cost, for a stream that you never capture
+/// and that outlives the handle and all memory used on it. Not for `cudaStreamPerThread`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_stream_adopt(
+    device: Option<&stowmem_device>,
+    native: *mut c_void,
+    out: *mut *mut stowmem_stream,
+) -> stowmem_status {
+    const PER_THREAD: RawStream = RawStream(2);
+    let adopt = |device: &Device| match RawStream(native as u64) {
+        PER_THREAD => Err(Error::InvalidArgument(
+            "the per-thread stream can only be borrowed",
+        )),
+        // SAFETY: the caller promises that the stream stays alive.
+        raw => unsafe { device.adopt_stream(raw, ()) },
+    };
+    // SAFETY: A3.
+    unsafe { give_stream(device, out, adopt) }
+}
+
+/// Gives up the handle. Memory allocated on the stream stays valid, and can be freed
+/// on any other stream of the device. Null is ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_stream_close(stream: Option<Box<stowmem_stream>>) -> stowmem_status {
+    guard(|| {
+        drop(stream);
+        Ok(())
+    })
+}
+
+/// Gives the backend's handle, to queue your work with: on CUDA, a `cudaStream_t`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_stream_get_native(
+    stream: Option<&stowmem_stream>,
+    out: *mut *mut c_void,
+) -> stowmem_status {
+    // SAFETY: A3.
+    guard(|| unsafe { give(out, || Ok(stream_of(stream)?.raw().0 as *mut c_void)) })
+}
+
+/// Blocks until all work queued on the stream has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_stream_synchronize(stream: Option<&stowmem_stream>) -> stowmem_status {
+    guard(|| Ok(stream_of(stream)?.synchronize()?))
+}
