@@ -41,6 +41,19 @@ pub enum Error {
         free_bytes: u64,
         largest_free_bytes: u64,
     },
+    /// Evicting would make room under `budget`, but what would have to go is pinned.
+    AllPinned {
+        budget: Name,
+        requested_bytes: u64,
+        pinned_bytes: u64,
+    },
+    /// A buffer can't be spilled, for want of `what`: host memory or disk space.
+    SpillFull {
+        what: &'static str,
+        requested_bytes: u64,
+    },
+    /// The buffer has a pin that forbids the call.
+    Pinned,
     /// A block can't grow in place: it and the vacant addresses after it make `room_bytes`.
     NoRoomToGrow {
         requested_bytes: u64,
@@ -81,6 +94,7 @@ impl Error {
                 ..
             } => requested_bytes <= limit_bytes,
             Self::DeviceFull { .. } | Self::Fragmented { .. } | Self::WouldBlock { .. } => true,
+            Self::AllPinned { .. } | Self::SpillFull { .. } => true,
             _ => false,
         }
     }
@@ -104,6 +118,8 @@ impl Error {
                 | Self::OverLimit { .. }
                 | Self::DeviceFull { .. }
                 | Self::Fragmented { .. }
+                | Self::AllPinned { .. }
+                | Self::SpillFull { .. }
         )
     }
 }
@@ -162,6 +178,22 @@ impl fmt::Display for Error {
                 f,
                 "fragmented: {requested_bytes} bytes requested with {free_bytes} free, but at most {largest_free_bytes} in one piece"
             ),
+            Self::AllPinned {
+                budget,
+                requested_bytes,
+                pinned_bytes,
+            } => write!(
+                f,
+                "all pinned: {requested_bytes} bytes requested of {budget:?}, where pins keep {pinned_bytes} from being evicted"
+            ),
+            Self::SpillFull {
+                what,
+                requested_bytes,
+            } => write!(
+                f,
+                "out of {what} for spilling: {requested_bytes} bytes requested"
+            ),
+            Self::Pinned => f.write_str("the buffer is pinned"),
             Self::NoRoomToGrow {
                 requested_bytes,
                 room_bytes,

@@ -3,6 +3,7 @@
 use crate::central::Central;
 use crate::device::{AnyBackend, Shared};
 use crate::shortage::Handler;
+use crate::spill::{SpillSettings, Tiers};
 use crate::sync::Mutex;
 use crate::{Budget, Device, Error, Limit, Shortage, Stream};
 use std::fmt;
@@ -18,6 +19,7 @@ pub struct DeviceBuilder {
     within: Option<Budget>,
     budget: Option<Budget>,
     handler: Option<Handler>,
+    pub(crate) spill: SpillSettings,
 }
 
 impl DeviceBuilder {
@@ -29,6 +31,7 @@ impl DeviceBuilder {
             within: None,
             budget: None,
             handler: None,
+            spill: SpillSettings::default(),
         }
     }
 
@@ -92,6 +95,7 @@ impl DeviceBuilder {
         let pool = Pool::with_budgets(self.heap, self.backend.clone(), Budgets::held(held.clone()));
         let shared = Shared {
             central: Mutex::new(Central::new(pool)),
+            tiers: Tiers::new(&self.backend, self.spill)?,
             backend: self.backend,
             held,
             budget: self.budget,

@@ -4,6 +4,7 @@ use crate::central::Central;
 use crate::line::Line;
 use crate::raw::Parked;
 use crate::shortage::Handler;
+use crate::spill::Tiers;
 use crate::sync::Mutex;
 use crate::{Backend, Budget, DeviceBuilder, Error, Stream};
 use std::fmt;
@@ -27,6 +28,7 @@ pub(crate) struct Shared {
     /// Is charged for each request that names no budget.
     pub budget: Option<Budget>,
     pub handler: Option<Handler>,
+    pub tiers: Tiers,
     pub parked: Mutex<Parked>,
     pub host: Mutex<Option<Device>>,
 }

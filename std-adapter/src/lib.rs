@@ -34,6 +34,7 @@ mod raw;
 mod request;
 mod shortage;
 mod sparse;
+mod spill;
 mod stats;
 mod stream;
 mod sync;
@@ -48,6 +49,10 @@ pub use host_memory::Plain;
 pub use request::Request;
 pub use shortage::Shortage;
 pub use sparse::SparseBuffer;
+pub use spill::{
+    Contents, Eviction, Pending, Pin, PinMut, PinSet, Pins, SpillOwner, SpillStats, Spillable,
+    Tier, TierStats,
+};
 pub use stats::Stats;
 pub use stream::Stream;
 pub use sync::StdLock;

@@ -7,6 +7,9 @@ bitflags::bitflags! {
     pub(crate) struct Flags: u8 {
         const ZEROED = 1;
         const NEVER_BLOCK = 2;
+        const KEEP_ADDRESS = 1 << 6;
+        /// The handler is left to a caller further out.
+        const NO_HANDLER = 1 << 7;
     }
 }
 

@@ -1,5 +1,5 @@
-//! What a request does when the pool has run short: wait for queued work, then
-//! ask the user's handler. No lock is held for either.
+//! What a request does when the pool has run short: wait for queued work, spill,
+//! then ask the user's handler. No lock is held for any of them.
 
 use crate::central::DevicePool;
 use crate::request::Flags;
@@ -88,17 +88,26 @@ impl Stream {
         }
     }
 
-    /// Runs `attempt` again each time that the handler says it has made room.
+    /// Runs `attempt` again each time that spilling, or else the handler, has made room.
     pub(crate) fn with_relief<T>(
         &self,
         request: &Request<'_>,
         mut attempt: impl FnMut() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let handler = self
-            .shared()
-            .handler
-            .as_ref()
-            .filter(|_| !request.flags.contains(Flags::NEVER_BLOCK));
+        self.with_handler(request, || self.with_eviction(request, &mut attempt))
+    }
+
+    /// Runs `attempt` again each time that the handler says it has made room.
+    pub(crate) fn with_handler<T>(
+        &self,
+        request: &Request<'_>,
+        mut attempt: impl FnMut() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let handler = self.shared().handler.as_ref().filter(|_| {
+            !request
+                .flags
+                .intersects(Flags::NEVER_BLOCK | Flags::NO_HANDLER)
+        });
         let mut asked = 0;
         loop {
             let error = match attempt() {

@@ -12,6 +12,11 @@ pub(crate) use loom::thread_local;
 #[cfg(not(loom))]
 pub(crate) use std::thread_local;
 
+#[cfg(loom)]
+pub(crate) use loom::thread;
+#[cfg(not(loom))]
+pub(crate) use std::thread;
+
 pub(crate) use imp::MutexGuard;
 pub(crate) use imp::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::PoisonError;
@@ -34,6 +39,39 @@ impl<T> Mutex<T> {
     #[inline]
     pub fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A condition variable with no poisoning.
+#[derive(Debug, Default)]
+pub(crate) struct Condvar(imp::Condvar);
+
+impl Condvar {
+    pub fn wait<'a, T>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
+        self.0.wait(guard).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn notify_all(&self) {
+        self.0.notify_all();
+    }
+}
+
+/// Lets sections run side by side, or one alone.
+pub(crate) struct Turns(imp::RwLock<()>);
+
+impl Turns {
+    pub fn new() -> Self {
+        Self(imp::RwLock::new(()))
+    }
+
+    pub fn beside_others<R>(&self, section: impl FnOnce() -> R) -> R {
+        let _guard = self.0.read();
+        section()
+    }
+
+    pub fn alone<R>(&self, section: impl FnOnce() -> R) -> R {
+        let _guard = self.0.write();
+        section()
     }
 }
 

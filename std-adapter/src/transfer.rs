@@ -10,7 +10,7 @@ use stowmem_core::backend::Copies;
 /// The most that a blocking copy moves at a time.
 const STAGING_BYTES: usize = 8 * MIB as usize;
 
-fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
+pub(crate) fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
     if to_bytes == from_bytes {
         Ok(())
     } else {

@@ -197,6 +197,13 @@ impl SparseBuffer {
         self.uses.record(stream);
     }
 
+    /// Takes all the backing, after the work queued so far on the streams that used it.
+    pub(crate) fn release_all(&mut self) {
+        if self.let_go(&(0..self.len)) {
+            self.uses.home.shared().central.lock().reap_chunks();
+        }
+    }
+
     fn offsets(&self, range: impl RangeBounds<u64>) -> Result<Range<u64>, Error> {
         let whole = Span {
             address: 0,
@@ -323,9 +330,7 @@ impl SparseBuffer {
 
 impl Drop for SparseBuffer {
     fn drop(&mut self) {
-        if self.let_go(&(0..self.len)) {
-            self.uses.home.shared().central.lock().reap_chunks();
-        }
+        self.release_all();
     }
 }
 

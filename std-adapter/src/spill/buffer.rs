@@ -1,0 +1,229 @@
+//! The owner's handle to a spillable buffer.
+
+use super::crew::Pending;
+use super::entry::Entry;
+use super::group::{PinSet, Pins};
+use super::pin::{Pin, PinMut};
+use super::policy::Eviction;
+use super::registry::{Shelf, Tier};
+use super::resident::{Memory, Resident};
+use crate::request::Flags;
+use crate::{Buffer, Device, Error, Rejected, Request, Stream};
+use std::fmt;
+use std::sync::Arc;
+
+/// A buffer that may leave the device while it is not pinned.
+///
+/// ```
+/// use stowmem::{Device, MIB, Tier, host::Host};
+/// let device = Device::builder(Host::new())
+///     .limit(8 * MIB)
+///     .spill_to_dir(std::env::temp_dir())
+///     .build()?;
+/// let stream = device.new_stream()?;
+///
+/// let table = stream.alloc_spillable(6 * MIB)?;
+/// stream.fill(&mut table.pin_mut(&stream)?, 7)?;
+/// drop(stream.alloc(6 * MIB)?);
+/// assert_eq!(table.tier(), Some(Tier::File));
+/// assert_eq!(table.pin(&stream)?.as_slice::<u8>()?[0], 7);
+/// # Ok::<(), stowmem::Error>(())
+/// ```
+pub struct Spillable(pub(super) Arc<Entry>);
+
+impl Request<'_> {
+    /// Makes a spillable buffer come back to the same address every time, for captured
+    /// graphs, raw pointers and [`Device::sleep`]. It takes whole pages, and needs a
+    /// backend that has them.
+    #[inline]
+    pub const fn keep_address(mut self) -> Self {
+        self.flags = self.flags.union(Flags::KEEP_ADDRESS);
+        self
+    }
+}
+
+impl Stream {
+    /// Allocates a buffer that starts on the device, and may leave it while it is not pinned.
+    ///
+    /// # Errors
+    /// As [`Stream::alloc`], and [`Error::Unsupported`] for
+    /// [`Request::keep_address`] on a backend with no pages.
+    pub fn alloc_spillable<'r>(&self, request: impl Into<Request<'r>>) -> Result<Spillable, Error> {
+        let request = request.into();
+        let entry = Entry::new(self, &request, None)?;
+        let vacant = entry.state.lock().vacant.take();
+        let memory = match vacant {
+            None => Memory::Block(self.alloc(request)?),
+            Some(mut range) => {
+                let later = std::mem::replace(&mut range.flags, request.flags);
+                range.back(self, ..)?;
+                range.flags = later;
+                Memory::Range(range)
+            }
+        };
+        Ok(Spillable::around(entry, memory))
+    }
+
+    /// A spillable buffer of zeros, which takes no memory until it is first pinned. It never blocks.
+    ///
+    /// # Errors
+    /// Says what is wrong with the request.
+    pub fn reserve_spillable<'r>(
+        &self,
+        request: impl Into<Request<'r>>,
+    ) -> Result<Spillable, Error> {
+        Entry::new(self, &request.into(), None).map(Spillable)
+    }
+}
+
+impl Buffer {
+    /// Makes the buffer spillable where it is, with no copy. It keeps its budget.
+    /// When it comes back from a lower tier it has no tag, and is aligned to 256.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] if its budget is nested 64 deep.
+    #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
+    pub fn into_spillable(self) -> Result<Spillable, Rejected<Self>> {
+        let mut request = Request::new(self.len());
+        request.budget = self.charge.as_ref().map(|charge| charge.budget());
+        match Entry::new(&self.uses.home, &request, None) {
+            Ok(entry) => Ok(Spillable::around(entry, Memory::Block(self))),
+            Err(error) => Err(Rejected::new(self, error)),
+        }
+    }
+}
+
+impl Spillable {
+    fn around(entry: Arc<Entry>, memory: Memory) -> Self {
+        let mut state = entry.state.lock();
+        state.usage.note_arrival(entry.tiers().tick());
+        state.copies.modified = entry.len > 0;
+        state.copies.device = Some(Arc::new(Resident {
+            memory,
+            _listing: entry.list(Shelf::Device),
+        }));
+        drop(state);
+        Self(entry)
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> u64 {
+        self.0.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> Device {
+        self.0.home.device()
+    }
+
+    /// The address that every pin of it has, if it [keeps one](Request::keep_address).
+    pub fn kept_address(&self) -> Option<u64> {
+        self.0.address
+    }
+
+    /// The fastest tier that has its contents now, or `None` if it is all zeros and takes no memory.
+    pub fn tier(&self) -> Option<Tier> {
+        let state = self.0.state.lock();
+        let has = |&tier: &Tier| match tier {
+            Tier::Device if state.lent => true,
+            Tier::File if self.0.origin.is_some() => true,
+            tier => state.copies.has(tier),
+        };
+        [Tier::Device, Tier::Host, Tier::File].into_iter().find(has)
+    }
+
+    /// Keeps it on the device, for work on `stream` that reads it. If it is away, this
+    /// blocks until it is back, and evicts others to make room.
+    ///
+    /// # Errors
+    /// [`Error::Pinned`] while it is pinned for writing, [`Error::ForeignHandle`] for
+    /// another device's stream, the cause of a failed move, or as [`Stream::alloc`].
+    #[inline]
+    pub fn pin(&self, stream: &Stream) -> Result<Pin, Error> {
+        self.0.pin(stream, false).map(Pin)
+    }
+
+    /// As [`Spillable::pin`], for work that writes. Its copies in lower tiers are freed.
+    ///
+    /// # Errors
+    /// As [`Spillable::pin`], and [`Error::Pinned`] while it has any other pin.
+    #[inline]
+    pub fn pin_mut(&self, stream: &Stream) -> Result<PinMut, Error> {
+        Ok(self.0.pin(stream, true)?.into_writer().0)
+    }
+
+    /// As [`Spillable::pin`], but it never waits for a stream or a disk.
+    ///
+    /// # Errors
+    /// As [`PinSet::try_pin`].
+    pub fn try_pin(&self, stream: &Stream) -> Result<Pin, Error> {
+        let Pins { mut reads, .. } = PinSet::new().read(self).try_pin(stream)?;
+        Ok(reads.remove(0))
+    }
+
+    /// As [`Spillable::pin_mut`], but it never waits for a stream or a disk.
+    ///
+    /// # Errors
+    /// As [`PinSet::try_pin`].
+    pub fn try_pin_mut(&self, stream: &Stream) -> Result<PinMut, Error> {
+        let Pins { mut writes, .. } = PinSet::new().write(self).try_pin(stream)?;
+        Ok(writes.remove(0))
+    }
+
+    /// Moves it to `tier` and out of faster ones, and blocks until that is done. Copies
+    /// in slower tiers are kept. A move to where it is does nothing.
+    ///
+    /// # Errors
+    /// [`Error::Pinned`] for a move off the device, [`Error::InvalidArgument`] for a tier
+    /// that the device was not given, or the cause of the failure. It is still whole.
+    pub fn move_to(&self, tier: Tier) -> Result<(), Error> {
+        let request = Request::new(self.len());
+        match tier {
+            Tier::Device => self.0.home.with_handler(&request, || self.0.move_to(tier)),
+            _ => self.0.move_to(tier),
+        }
+    }
+
+    /// As [`Spillable::move_to`], on a worker thread. One buffer's moves run in order.
+    pub fn start_move_to(&self, tier: Tier) -> Pending {
+        let entry = self.0.clone();
+        self.start(move || entry.move_to(tier))
+    }
+
+    /// Starts to bring it to the device, beside whatever else runs, for a later pin on `stream`.
+    pub fn prefetch(&self, stream: &Stream) -> Pending {
+        if !stream.is_on_device_of(&self.0.home) {
+            return Pending::ready(Err(Error::ForeignHandle));
+        }
+        let (entry, stream) = (self.0.clone(), stream.clone());
+        self.start(move || entry.bring_in(&stream).map(drop))
+    }
+
+    fn start(&self, job: impl FnOnce() -> Result<(), Error> + Send + 'static) -> Pending {
+        self.0.crew.start(&self.0, job)
+    }
+
+    /// Frees every copy with no write. It then reads as zeros, or as its weight file.
+    ///
+    /// # Errors
+    /// [`Error::Pinned`].
+    pub fn discard(&self) -> Result<(), Error> {
+        self.0.claim_unpinned()?.discard().map(drop)
+    }
+
+    /// Says how readily it is to be evicted.
+    pub fn hint(&self, eviction: Eviction) {
+        self.0.state.lock().usage.hint = eviction;
+    }
+}
+
+impl fmt::Debug for Spillable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Spillable({} bytes in {:?})", self.len(), self.tier())
+    }
+}

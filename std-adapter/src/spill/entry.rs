@@ -1,0 +1,230 @@
+//! One spillable buffer's state, and the rights that threads take on it.
+
+use super::carry::{Slot, Source};
+use super::crew::Crew;
+use super::policy::Usage;
+use super::registry::{Listing, Shelf, Tier};
+use super::resident::Resident;
+use super::tiers::{SpillOwner, Tiers};
+use crate::cache::GRANULE;
+use crate::line::Fence;
+use crate::request::Flags;
+use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::{Buffer, Error, Request, Reservation, SparseBuffer, Stream};
+use std::sync::Arc;
+use stowmem_core::Name;
+
+pub(super) struct Entry {
+    pub len: u64,
+    align: u64,
+    pub tag: Option<Name>,
+    long_lived: bool,
+    /// Where it always is, if it keeps its address.
+    pub address: Option<u64>,
+    /// The device memory that it takes.
+    pub footprint: u64,
+    pub owner: SpillOwner,
+    pub home: Stream,
+    pub crew: Arc<Crew>,
+    /// What it holds until it is modified; zeros if `None`.
+    pub origin: Option<Box<dyn Source>>,
+    pub state: Mutex<State>,
+    /// Signalled when a claim ends.
+    settled: Condvar,
+    _tagged: Option<Listing>,
+}
+
+pub(super) struct InHost {
+    pub buffer: Buffer,
+    pub _listing: Listing,
+}
+
+pub(super) struct InFile {
+    pub slot: Box<dyn Slot>,
+    pub _charge: Reservation,
+    pub _listing: Listing,
+}
+
+/// A buffer's copies. Only a claim or a read pin clones one, so a write pin is alone with its own.
+#[derive(Clone, Default)]
+pub(super) struct Copies {
+    /// A write pin takes it away for as long as it lives.
+    pub device: Option<Arc<Resident>>,
+    pub host: Option<Arc<InHost>>,
+    pub file: Option<Arc<InFile>>,
+    /// Whether the contents may differ from the origin's.
+    pub modified: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Phase {
+    #[default]
+    Still,
+    /// Claimed by a thread that is looking for device memory, and may wait for other claims.
+    Seeking,
+    /// Claimed by a thread that will wait for no other claim.
+    Moving,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub copies: Copies,
+    /// Its addresses, while it keeps them and they have no backing.
+    pub vacant: Option<SparseBuffer>,
+    /// The work that used those addresses before they lost their backing.
+    pub last_work: Vec<Fence>,
+    pub readers: usize,
+    pub writer: bool,
+    /// Whether the write pin has taken the device's copy away.
+    pub lent: bool,
+    pub phase: Phase,
+    pub usage: Usage,
+}
+
+impl Copies {
+    pub fn has(&self, tier: Tier) -> bool {
+        match tier {
+            Tier::Device => self.device.is_some(),
+            Tier::Host => self.host.is_some(),
+            Tier::File => self.file.is_some(),
+        }
+    }
+
+    /// Whether the contents would survive the loss of the copy in `tier`.
+    pub fn can_spare(&self, tier: Tier) -> bool {
+        let elsewhere = |other| other != tier && self.has(other);
+        !self.modified
+            || [Tier::Device, Tier::Host, Tier::File]
+                .into_iter()
+                .any(elsewhere)
+    }
+}
+
+impl State {
+    #[inline]
+    pub fn is_pinned(&self) -> bool {
+        self.readers > 0 || self.writer
+    }
+
+    /// Counts a pin, which from now on keeps the buffer from leaving the device.
+    #[inline]
+    pub fn admit(&mut self, writes: bool) -> Result<(), Error> {
+        if self.writer || (writes && self.readers > 0) {
+            return Err(Error::Pinned);
+        }
+        self.writer = writes;
+        self.readers += usize::from(!writes);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.phase == Phase::Still && self.copies.device.is_some()
+    }
+}
+
+impl Entry {
+    /// A buffer that is in no tier yet.
+    pub fn new(
+        home: &Stream,
+        request: &Request<'_>,
+        origin: Option<Box<dyn Source>>,
+    ) -> Result<Arc<Self>, Error> {
+        let (tiers, len) = (&home.shared().tiers, request.len());
+        let mut footprint = request.block.with_size(len.max(1)).rounded_size(GRANULE)?;
+        let tag = request.block.tag_name().map(Name::new).transpose()?;
+        let owner = tiers.owner(home.budget_for(request)?)?;
+        let mut state = State::default();
+        if request.flags.contains(Flags::KEEP_ADDRESS) && len > 0 {
+            let mut request = *request;
+            request.flags = Flags::NO_HANDLER;
+            let range = home.alloc_sparse(request)?;
+            footprint = len.next_multiple_of(range.chunk_bytes());
+            state.vacant = Some(range);
+        }
+        let crew = Crew::of(home);
+        Ok(Arc::new_cyclic(|this| Self {
+            len,
+            align: request.block.alignment(),
+            tag,
+            long_lived: request.block.is_long_lived(),
+            address: (state.vacant.as_ref().map(SparseBuffer::address)).or((len == 0).then_some(0)),
+            footprint: if len == 0 { 0 } else { footprint },
+            owner,
+            home: home.clone(),
+            crew,
+            origin,
+            state: Mutex::new(state),
+            settled: Condvar::default(),
+            _tagged: tag.map(|_| tiers.registry.list(this.clone(), len, None)),
+        }))
+    }
+
+    #[inline]
+    pub fn tiers(&self) -> &Tiers {
+        &self.home.shared().tiers
+    }
+
+    /// The request for its device memory.
+    pub fn request(&self) -> Request<'_> {
+        let mut request = Request::new(self.len).align(self.align);
+        request.budget = self.owner.budget(Tier::Device);
+        request.flags = Flags::NO_HANDLER;
+        if let Some(tag) = &self.tag {
+            request = request.tag(tag.as_str());
+        }
+        if self.long_lived {
+            request = request.long_lived();
+        }
+        request
+    }
+
+    pub fn list(self: &Arc<Self>, shelf: Shelf) -> Listing {
+        (self.tiers().registry).list(Arc::downgrade(self), self.len, Some(shelf))
+    }
+
+    /// Its state, once `waits_for` no longer accepts its phase.
+    pub fn wait_while(&self, waits_for: impl Fn(Phase) -> bool) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if !waits_for(state.phase) {
+            return state;
+        }
+        self.tiers().registry.stalling(Shelf::Device, || {
+            while waits_for(state.phase) {
+                state = self.settled.wait(state);
+            }
+            state
+        })
+    }
+
+    /// Its state, once nobody is moving it.
+    pub fn still(&self) -> MutexGuard<'_, State> {
+        self.wait_while(|phase| phase != Phase::Still)
+    }
+
+    /// Takes the right to move it. `state` is its own, and still.
+    pub fn claim(self: &Arc<Self>, mut state: MutexGuard<'_, State>, phase: Phase) -> Claim {
+        debug_assert!(state.phase == Phase::Still);
+        state.phase = phase;
+        Claim(self.clone())
+    }
+
+    /// Waits for the right to move it, which a pin denies.
+    pub fn claim_unpinned(self: &Arc<Self>) -> Result<Claim, Error> {
+        let state = self.still();
+        if state.is_pinned() {
+            return Err(Error::Pinned);
+        }
+        Ok(self.claim(state, Phase::Moving))
+    }
+}
+
+/// The right to move a buffer. Pins wait for its end, so nobody changes the contents meanwhile.
+pub(super) struct Claim(pub Arc<Entry>);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.state.lock().phase = Phase::Still;
+        self.0.settled.notify_all();
+    }
+}

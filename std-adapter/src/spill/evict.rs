@@ -1,0 +1,295 @@
+//! Making room in a tier, at the expense of the buffers that will miss it least.
+
+use super::entry::{Entry, Phase, State};
+use super::policy::{Standing, lineage, standing};
+use super::registry::{Shelf, Tier};
+use super::tiers::Tiers;
+use crate::request::Flags;
+use crate::sync::Ordering;
+use crate::{Budget, Error, Limit, Request, Stream};
+use std::sync::Arc;
+use stowmem_core::{Mark, name};
+
+/// One request's search for room in one tier.
+pub(super) struct Vacate<'a> {
+    tiers: &'a Tiers,
+    tier: Tier,
+    /// The budget that the request is charged to on the device.
+    requester: Option<&'a Budget>,
+    /// Whether that is a tenant's, so that other tenants are safe from it.
+    is_tenant: bool,
+    /// The first victim's failure, and the shortest that could not be written out.
+    failure: Option<(Error, u64)>,
+}
+
+/// What a tier holds that a request could have.
+#[derive(Default)]
+struct Survey {
+    /// Best first.
+    victims: Vec<Arc<Entry>>,
+    /// One that will be gone, or can be evicted, when its move ends.
+    moving: Option<Arc<Entry>>,
+    /// Of victims, and of buffers that are moving.
+    loose_bytes: u64,
+    pinned_bytes: u64,
+    is_partial: bool,
+}
+
+/// The budget, among `budget` and its ancestors, that `error` is the refusal of.
+fn refuser<'a>(budget: Option<&'a Budget>, error: &Error) -> Option<&'a Budget> {
+    let Error::OverLimit {
+        budget: name,
+        limit_bytes,
+        ..
+    } = *error
+    else {
+        return None;
+    };
+    lineage(budget).find(|budget| budget.name() == name && budget.limit() == limit_bytes.into())
+}
+
+/// The bytes by which a budget refused.
+fn excess(error: &Error) -> u64 {
+    match *error {
+        Error::OverLimit {
+            requested_bytes,
+            used_bytes,
+            limit_bytes,
+            ..
+        } => (used_bytes.saturating_add(requested_bytes)).saturating_sub(limit_bytes),
+        _ => 0,
+    }
+}
+
+impl<'a> Vacate<'a> {
+    fn new(stream: &'a Stream, tier: Tier, requester: Option<&'a Budget>) -> Self {
+        let shared = stream.shared();
+        let requester = requester.or(shared.budget.as_ref());
+        Self {
+            tiers: &shared.tiers,
+            tier,
+            requester,
+            is_tenant: requester != shared.budget.as_ref(),
+            failure: None,
+        }
+    }
+
+    /// Runs `attempt`, which gets room for `entry` in a tier below the device, and
+    /// again after each other copy that can leave that tier.
+    pub fn below<T>(
+        entry: &Entry,
+        tier: Tier,
+        mut attempt: impl FnMut() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut vacate = Vacate::new(&entry.home, tier, entry.owner.budget(Tier::Device));
+        loop {
+            let error = match attempt() {
+                Err(error) if error.is_shortage() => error,
+                outcome => return outcome,
+            };
+            let survey = vacate.survey(refuser(entry.owner.budget(tier), &error), 1);
+            if !vacate.evict(&survey.victims, 1) {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Whether the tier's copy could leave now, and if so whether with no write.
+    fn could_leave(&self, entry: &Entry, state: &State) -> Option<bool> {
+        let is_held = match self.tier {
+            Tier::Device => state.is_pinned(),
+            // A pin keeps the contents on the device, if they have got there.
+            _ => state.is_pinned() && state.copies.device.is_none(),
+        };
+        if is_held || state.phase != Phase::Still || !state.copies.has(self.tier) {
+            return None;
+        }
+        if state.copies.can_spare(self.tier) {
+            return Some(true);
+        }
+        let has_way_down = match self.tier {
+            Tier::Device => self.tiers.host.is_some() || self.tiers.file.is_some(),
+            Tier::Host => self.tiers.file.is_some(),
+            Tier::File => false,
+        };
+        let is_hopeful = self.failure.is_none_or(|(_, len)| entry.len < len);
+        (has_way_down && is_hopeful).then_some(false)
+    }
+
+    /// Looks at a sample of the buffers charged `within` a budget, or at all of
+    /// them if the sample can't free `wanted_bytes`.
+    fn survey(&self, within: Option<&Budget>, wanted_bytes: u64) -> Survey {
+        let survey = self.look(within, false);
+        if survey.is_partial && (survey.victims.is_empty() || survey.loose_bytes < wanted_bytes) {
+            return self.look(within, true);
+        }
+        survey
+    }
+
+    fn look(&self, within: Option<&Budget>, all: bool) -> Survey {
+        let shelf = match self.tier {
+            Tier::Device => Shelf::Device,
+            Tier::Host => Shelf::Host,
+            Tier::File => Shelf::File,
+        };
+        let (entries, is_partial) = self.tiers.registry.sample(shelf, all);
+        let (mut survey, mut ranked) = (Survey::default(), Vec::new());
+        let now = self.tiers.now();
+        for entry in entries.into_iter().filter(|entry| entry.len > 0) {
+            let charged = entry.owner.budget(self.tier);
+            if within.is_some_and(|all| !charged.is_some_and(|own| own.is_within(all))) {
+                continue;
+            }
+            let owner = entry.owner.budget(Tier::Device);
+            let standing = standing(owner, self.requester);
+            // When a budget refuses, the requester pays with its own buffers first.
+            let is_others = within.is_some() && owner != self.requester;
+            let state = entry.state.lock();
+            let (leaving, rank) = (self.could_leave(&entry, &state), state.usage.rank(now));
+            let (is_pinned, phase) = (state.is_pinned(), state.phase);
+            drop(state);
+            // Below the device, a copy that can be spared is nobody's loss.
+            let is_spare = self.tier != Tier::Device && leaving == Some(true);
+            if standing == Standing::Protected && self.is_tenant && !is_spare {
+                continue;
+            }
+            if leaving.is_some() {
+                survey.loose_bytes += entry.footprint;
+                ranked.push(((!is_spare, is_others, standing, rank), entry));
+            } else if is_pinned {
+                survey.pinned_bytes += entry.footprint;
+            } else if phase == Phase::Moving {
+                survey.loose_bytes += entry.footprint;
+                survey.moving = Some(entry);
+            }
+        }
+        ranked.sort_by_key(|&(key, _)| key);
+        survey.victims = ranked.into_iter().map(|(_, entry)| entry).collect();
+        survey.is_partial = is_partial;
+        survey
+    }
+
+    /// Evicts victims in order until `wanted_bytes` have gone. Says whether a second
+    /// attempt is worth making: something has gone, or has changed since the survey.
+    fn evict(&mut self, victims: &[Arc<Entry>], wanted_bytes: u64) -> bool {
+        let (mut freed_bytes, mut is_stale) = (0, false);
+        for entry in victims {
+            match self.evict_one(entry) {
+                Ok(()) => freed_bytes += entry.footprint,
+                Err(Error::Pinned) => is_stale = true,
+                Err(error) => {
+                    let cause = self.failure.map_or(error, |(first, _)| first);
+                    // A shorter buffer may fit where this one didn't. Other faults would strike it too.
+                    let is_full = error.is_out_of_memory();
+                    self.failure = Some((cause, if is_full { entry.len } else { 0 }));
+                    return true;
+                }
+            }
+            if freed_bytes >= wanted_bytes {
+                break;
+            }
+        }
+        freed_bytes > 0 || is_stale
+    }
+
+    fn evict_one(&self, entry: &Arc<Entry>) -> Result<(), Error> {
+        let state = entry.state.lock();
+        let is_spare = self.could_leave(entry, &state).ok_or(Error::Pinned)?;
+        let claim = entry.claim(state, Phase::Moving);
+        match (self.tier, is_spare) {
+            (Tier::Device, true) => claim.depart(),
+            (Tier::Device, false) => claim.copy_down().and_then(|()| claim.depart()),
+            (tier, true) => {
+                claim.drop_copy(tier);
+                Ok(())
+            }
+            (tier, false) => claim.copy_to_file().map(|()| claim.drop_copy(tier)),
+        }
+    }
+}
+
+impl Stream {
+    /// Runs `attempt`, and again after each eviction that could cure its shortage.
+    #[inline]
+    pub(crate) fn with_eviction<T>(
+        &self,
+        request: &Request<'_>,
+        mut attempt: impl FnMut() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut vacate = Vacate::new(self, Tier::Device, request.budget);
+        loop {
+            let departures = vacate.tiers.departures.load(Ordering::Acquire);
+            match attempt() {
+                Err(error) if error.is_shortage() && !matches!(error, Error::WouldBlock { .. }) => {
+                    self.make_room(&mut vacate, request, error, departures)?;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// The least of the device's size and its limits.
+    pub(super) fn capacity_bytes(&self) -> u64 {
+        let bytes = |budget: &Budget| match budget.limit() {
+            Limit::Bytes(bytes) => Some(bytes),
+            Limit::Unlimited => None,
+        };
+        let limits = lineage(Some(&self.shared().held)).filter_map(bytes);
+        limits
+            .chain(self.backend().capacity())
+            .min()
+            .unwrap_or(u64::MAX)
+    }
+
+    /// The most that the device could hand out now, if nothing were live.
+    fn ceiling_bytes(&self) -> u64 {
+        let held = &self.shared().held;
+        let by_budget = held.used_bytes().saturating_add(held.headroom_bytes());
+        by_budget.min(self.backend().capacity().unwrap_or(u64::MAX))
+    }
+
+    /// Succeeds if another attempt is worth making, and otherwise gives the cause.
+    #[cold]
+    fn make_room(
+        &self,
+        vacate: &mut Vacate<'_>,
+        request: &Request<'_>,
+        error: Error,
+        departures: u64,
+    ) -> Result<(), Error> {
+        let within = refuser(vacate.requester, &error);
+        let lacking_bytes = if within.is_some() {
+            excess(&error)
+        } else {
+            let live_bytes = self.shared().central.lock().pool.stats().handed_out_bytes;
+            (live_bytes.current.saturating_add(request.len())).saturating_sub(self.ceiling_bytes())
+        };
+        let survey = vacate.survey(within, lacking_bytes);
+        let has_changed = || vacate.tiers.departures.load(Ordering::Acquire) != departures;
+        if has_changed() {
+            return Ok(());
+        }
+        // Nothing is evicted for a request that would fail anyway.
+        if survey.loose_bytes < lacking_bytes.max(1) {
+            let would_fit = survey.loose_bytes + survey.pinned_bytes >= lacking_bytes.max(1);
+            return Err(match vacate.failure {
+                Some((cause, _)) => cause,
+                None if would_fit => Error::AllPinned {
+                    budget: within.map_or(name!("device"), Budget::name),
+                    requested_bytes: request.len(),
+                    pinned_bytes: survey.pinned_bytes,
+                },
+                None => error,
+            });
+        }
+        if request.flags.contains(Flags::NEVER_BLOCK) {
+            return Err(Error::WouldBlock { mark: Mark::IDLE });
+        }
+        if !vacate.evict(&survey.victims, lacking_bytes)
+            && let Some(entry) = survey.moving
+        {
+            drop(entry.wait_while(|phase| phase == Phase::Moving));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,202 @@
+//! Pinning several buffers, all or none.
+//!
+//! A pin never waits for another pin, so no order of pinning can deadlock.
+
+use super::Spillable;
+use super::crew::Pending;
+use super::entry::{Entry, Phase};
+use super::pin::{Hold, Pin, PinMut};
+use crate::{Error, Request, Stream};
+use std::fmt;
+use std::sync::Arc;
+use stowmem_core::Mark;
+
+/// Buffers to pin together.
+///
+/// ```
+/// use stowmem::{Device, PinSet, host::Host};
+/// let stream = Device::new(Host::new())?.new_stream()?;
+/// let (from, to) = (stream.alloc_spillable(4096)?, stream.alloc_spillable(4096)?);
+///
+/// let mut pins = PinSet::new().read(&from).write(&to).pin(&stream)?;
+/// stream.copy(&mut pins.writes[0], &pins.reads[0])?;
+/// # Ok::<(), stowmem::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct PinSet(pub(super) Vec<(Arc<Entry>, bool)>);
+
+/// The pins of a [`PinSet`], each kind in the order in which it was added.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Pins {
+    /// For reading.
+    pub reads: Vec<Pin>,
+    /// For writing.
+    pub writes: Vec<PinMut>,
+}
+
+impl PinSet {
+    /// A set with no buffers.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a buffer to read. The set keeps it alive.
+    pub fn read(mut self, buffer: &Spillable) -> Self {
+        self.0.push((buffer.0.clone(), false));
+        self
+    }
+
+    /// Adds a buffer to write, which must not be in the set again.
+    pub fn write(mut self, buffer: &Spillable) -> Self {
+        self.0.push((buffer.0.clone(), true));
+        self
+    }
+
+    /// Pins every buffer for work on `stream`, or none.
+    ///
+    /// # Errors
+    /// As [`Spillable::pin`]. [`Error::NeverFits`] if together they are larger than the device.
+    pub fn pin(&self, stream: &Stream) -> Result<Pins, Error> {
+        stream.enter()?;
+        finish(self.gather(stream)?, stream, false)
+    }
+
+    /// As [`PinSet::pin`], but it never waits for a stream or a disk.
+    ///
+    /// # Errors
+    /// [`Error::WouldBlock`] if a buffer is away or moving; [`PinSet::pin_later`] gets it.
+    pub fn try_pin(&self, stream: &Stream) -> Result<Pins, Error> {
+        stream.enter()?;
+        let holds = self.hold(stream)?;
+        if (holds.iter()).any(|hold| !hold.is_ready() || hold.would_block(stream)) {
+            return Err(Error::WouldBlock { mark: Mark::IDLE });
+        }
+        finish(holds, stream, true)
+    }
+
+    /// As [`PinSet::pin`], with any waiting done by a worker thread. The stream must
+    /// not be [borrowed](crate::Device::borrow_stream), unless it was adopted too.
+    pub fn pin_later(&self, stream: &Stream) -> Pending<Pins> {
+        match (self.try_pin(stream), self.0.first()) {
+            (Err(Error::WouldBlock { .. }), _) if !stream.line().can_signal(u64::MAX) => {
+                Pending::ready(Err(Error::InvalidArgument(
+                    "a borrowed stream can't be used after the call that passes it",
+                )))
+            }
+            (Err(Error::WouldBlock { .. }), Some((entry, _))) => {
+                let (set, stream) = (self.clone(), stream.clone());
+                entry.crew.start(entry, move || set.pin(&stream))
+            }
+            (outcome, _) => Pending::ready(outcome),
+        }
+    }
+
+    fn hold(&self, stream: &Stream) -> Result<Vec<Hold>, Error> {
+        let hold = |(entry, writes): &(Arc<Entry>, bool)| entry.hold(stream, *writes);
+        self.0.iter().map(hold).collect()
+    }
+
+    /// Brings every buffer to the device and holds it there, or leaves all where they were.
+    pub(super) fn gather(&self, stream: &Stream) -> Result<Vec<Hold>, Error> {
+        let holds = self.hold(stream)?;
+        if holds.iter().all(Hold::is_ready) {
+            return Ok(holds);
+        }
+        let mut entries: Vec<_> = self.0.iter().map(|(entry, _)| entry).collect();
+        entries.sort_unstable_by_key(|entry| Arc::as_ptr(entry));
+        entries.dedup_by_key(|entry| Arc::as_ptr(entry));
+        let requested_bytes =
+            (entries.iter()).fold(0, |sum: u64, entry| sum.saturating_add(entry.footprint));
+        let capacity_bytes = stream.capacity_bytes();
+        if requested_bytes > capacity_bytes {
+            return Err(Error::NeverFits {
+                requested_bytes,
+                capacity_bytes,
+            });
+        }
+        drop(holds);
+        let turns = &stream.shared().tiers.turns;
+        stream.with_handler(&Request::new(requested_bytes), || {
+            if entries.len() == 1 {
+                return self.fetch(stream);
+            }
+            // Groups that each fit can fail side by side, so one that does tries again alone.
+            match turns.beside_others(|| self.fetch(stream)) {
+                Err(error) if error.is_shortage() => turns.alone(|| self.fetch(stream)),
+                outcome => outcome,
+            }
+        })
+    }
+
+    fn fetch(&self, stream: &Stream) -> Result<Vec<Hold>, Error> {
+        let (mut holds, mut arrived) = (self.hold(stream)?, Vec::new());
+        let outcome = holds.iter_mut().try_for_each(|hold| {
+            let was_away = hold.fetch(stream)?;
+            arrived.extend(was_away.then(|| hold.entry.clone()));
+            Ok(())
+        });
+        let Err(error) = outcome else {
+            return Ok(holds);
+        };
+        drop(holds);
+        for entry in arrived {
+            let state = entry.state.lock();
+            if state.phase == Phase::Still && state.copies.can_spare(super::Tier::Device) {
+                // One that somebody else has pinned stays.
+                let _ = entry.claim(state, Phase::Moving).depart();
+            }
+        }
+        Err(error)
+    }
+}
+
+/// Orders `stream` after conflicting work. Only if all of that succeeds does anything become dirty.
+fn finish(mut holds: Vec<Hold>, stream: &Stream, never_block: bool) -> Result<Pins, Error> {
+    holds.iter_mut().try_for_each(|hold| hold.order(stream))?;
+    let mut pins = Pins::default();
+    for hold in holds {
+        if !hold.writes {
+            pins.reads.push(Pin(hold));
+            continue;
+        }
+        let entry = hold.entry.clone();
+        let (pin, stale) = hold.into_writer();
+        if never_block && stale.is_some() {
+            drop(entry.crew.start(&entry, move || {
+                drop(stale);
+                Ok(())
+            }));
+        }
+        pins.writes.push(pin);
+    }
+    Ok(pins)
+}
+
+impl Entry {
+    #[inline]
+    fn hold(self: &Arc<Self>, stream: &Stream, writes: bool) -> Result<Hold, Error> {
+        if !stream.is_on_device_of(&self.home) {
+            return Err(Error::ForeignHandle);
+        }
+        Hold::new(self, writes)
+    }
+
+    #[inline]
+    pub(super) fn pin(self: &Arc<Self>, stream: &Stream, writes: bool) -> Result<Hold, Error> {
+        stream.enter()?;
+        let mut hold = self.hold(stream, writes)?;
+        if !hold.is_ready() {
+            stream.with_handler(&Request::new(self.len), || hold.fetch(stream))?;
+        }
+        hold.order(stream)?;
+        Ok(hold)
+    }
+}
+
+impl fmt::Debug for PinSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PinSet({} buffers)", self.0.len())
+    }
+}

@@ -1,0 +1,37 @@
+//! Buffers that leave the device when it is short, and come back when they are pinned.
+//!
+//! X1. A buffer's contents are in at least one tier, unless they are still its
+//!     origin's: zeros, or a range of a weight file. All its copies are equal.
+//! X2. Only the holder of a buffer's `Claim` moves it, and a copy is released
+//!     only after its successor is known good.
+//! X3. A pinned buffer stays on the device.
+//! X4. Locks are taken in this order: a buffer's state, the registry, then the
+//!     rest of the device's. None is held across file I/O or a host wait.
+//! X5. Whoever holds a claim waits only for claims that already have their
+//!     device memory, and never calls the user's handler. So waits form no cycle.
+
+mod buffer;
+mod carry;
+mod crew;
+mod entry;
+mod evict;
+#[cfg(feature = "host")]
+mod file;
+mod group;
+mod moves;
+mod pin;
+mod policy;
+mod registry;
+mod resident;
+mod sleep;
+mod tiers;
+
+pub use buffer::Spillable;
+pub use crew::Pending;
+pub use group::{PinSet, Pins};
+pub use pin::{Pin, PinMut};
+pub use policy::Eviction;
+pub use registry::{SpillStats, Tier, TierStats};
+pub use sleep::Contents;
+pub use tiers::SpillOwner;
+pub(crate) use tiers::{SpillSettings, Tiers};

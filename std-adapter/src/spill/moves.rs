@@ -1,0 +1,248 @@
+//! The steps of a move. Each leaves the buffer whole if it fails (X1, X2).
+
+use super::carry::{self, Source};
+use super::entry::{Claim, Copies, Entry, InFile, InHost, Phase};
+use super::evict::Vacate;
+use super::registry::{Shelf, Tier};
+use super::resident::{Memory, Resident};
+use crate::line::Fence;
+use crate::sync::Ordering;
+use crate::uses::Uses;
+use crate::{Error, KIB, Request, Stream, View, ViewMut};
+use std::sync::Arc;
+
+/// What a copy in the scratch file is charged a multiple of.
+const FILE_GRANULE: u64 = 4 * KIB;
+
+impl Entry {
+    /// Brings it to the device, for use on `stream`. Says whether it was away.
+    pub fn bring_in(self: &Arc<Self>, stream: &Stream) -> Result<bool, Error> {
+        let mut state = self.still();
+        if state.copies.device.is_some() || state.lent {
+            state.usage.note_arrival(self.tiers().now());
+            return Ok(false);
+        }
+        self.claim(state, Phase::Seeking).arrive(stream)?;
+        Ok(true)
+    }
+
+    /// Leaves it in `tier`, and in no faster one.
+    pub fn move_to(self: &Arc<Self>, tier: Tier) -> Result<(), Error> {
+        if tier == Tier::Device {
+            return self.bring_in(&self.home).map(drop);
+        }
+        if self.len == 0 {
+            return Ok(());
+        }
+        let claim = self.claim_unpinned()?;
+        if tier == Tier::Host {
+            claim.copy_to_host()?;
+        } else {
+            claim.copy_to_file()?;
+            claim.drop_copy(Tier::Host);
+        }
+        claim.depart()
+    }
+}
+
+impl Claim {
+    fn copies(&self) -> Copies {
+        self.0.state.lock().copies.clone()
+    }
+
+    /// Fills `to`, which is on `shelf`, from the fastest copy, and waits for that.
+    /// No work uses it afterwards, so it starts afresh on `home`.
+    fn fill(
+        &self,
+        lane: &Stream,
+        mut to: ViewMut<'_>,
+        shelf: Shelf,
+        home: &Stream,
+    ) -> Result<(), Error> {
+        let (entry, copies) = (&self.0, self.copies());
+        let in_memory = copies.in_memory();
+        let in_file = (copies.file.as_ref())
+            .map(|copy| (Shelf::File, &*copy.slot as &dyn Source))
+            .or(entry.origin.as_deref().map(|from| (Shelf::Weights, from)));
+        let registry = &entry.tiers().registry;
+        match (in_memory, in_file) {
+            (Some((source, from)), _) => registry.copying((source, shelf), entry.len, || {
+                // This covers uses that were only recorded, which a copy would not wait for.
+                from.uses.wait_for_writes()?;
+                lane.copy(&mut to, from)?;
+                lane.synchronize()
+            })?,
+            (None, Some((source, from))) => registry.copying((source, shelf), entry.len, || {
+                carry::load(lane, from, (&mut to).into())
+            })?,
+            (None, None) if shelf == Shelf::Device => lane.fill(&mut to, 0)?,
+            (None, None) => home.fill(&mut to, 0)?,
+        }
+        to.uses.wait_for_all()?;
+        *to.uses = Uses::new(home.clone());
+        Ok(())
+    }
+
+    fn arrive(&self, stream: &Stream) -> Result<(), Error> {
+        let entry = &self.0;
+        let lane = entry.crew.lane()?;
+        let last_work = entry.state.lock().last_work.clone();
+        for fence in last_work.iter().filter(|fence| !fence.is_finished()) {
+            (entry.tiers().registry).stalling(Shelf::Device, || fence.wait())?;
+        }
+        let mut vacant = entry.state.lock().vacant.take();
+        if let Some(range) = &mut vacant {
+            range.uses = Uses::new(lane.clone());
+        }
+        let mut memory = match vacant {
+            None => Memory::Block(lane.alloc(entry.request())?),
+            Some(mut range) => match range.back(&lane, ..) {
+                Ok(()) => Memory::Range(range),
+                Err(error) => {
+                    entry.state.lock().vacant = Some(range);
+                    return Err(error);
+                }
+            },
+        };
+        // Listed before it is filled, so that those who run short can wait for it.
+        let listing = entry.list(Shelf::Device);
+        entry.state.lock().phase = Phase::Moving;
+        if let Err(error) = self.fill(&lane, memory.view_mut(), Shelf::Device, stream) {
+            self.release(memory);
+            return Err(error);
+        }
+        let mut state = entry.state.lock();
+        state.usage.note_arrival(entry.tiers().now());
+        state.copies.device = Some(Arc::new(Resident {
+            memory,
+            _listing: listing,
+        }));
+        Ok(())
+    }
+
+    /// Frees device memory, in stream order.
+    fn release(&self, memory: Memory) {
+        match memory {
+            Memory::Block(buffer) => drop(buffer),
+            Memory::Range(mut range) => {
+                let last_work = range.uses.fences();
+                range.release_all();
+                let mut state = self.0.state.lock();
+                (state.vacant, state.last_work) = (Some(range), last_work);
+            }
+        }
+        (self.0.tiers().departures).fetch_add(1, Ordering::Release);
+    }
+
+    /// Gives up the device's copy, which can be spared, unless a pin has come since the claim.
+    pub fn depart(&self) -> Result<(), Error> {
+        self.depart_with(|_| ()).map(drop)
+    }
+
+    /// As [`Claim::depart`], after `edit`, which no pin sees half done. Gives the work on the memory.
+    pub fn depart_with<T>(&self, edit: impl FnOnce(&mut Copies) -> T) -> Result<Vec<Fence>, Error> {
+        let mut state = self.0.state.lock();
+        if state.is_pinned() {
+            return Err(Error::Pinned);
+        }
+        let resident = state.copies.device.take();
+        let _dropped_after_the_lock = edit(&mut state.copies);
+        drop(state);
+        let Some(Resident { memory, _listing }) = resident.and_then(Arc::into_inner) else {
+            return Ok(Vec::new());
+        };
+        let fences = memory.uses().fences();
+        self.release(memory);
+        Ok(fences)
+    }
+
+    /// Forgets the contents, and frees every copy. Gives the work on the device's.
+    pub fn discard(&self) -> Result<Vec<Fence>, Error> {
+        self.depart_with(std::mem::take)
+    }
+
+    /// Gives up a copy below the device, which can be spared.
+    pub fn drop_copy(&self, tier: Tier) {
+        let mut state = self.0.state.lock();
+        let host = state.copies.host.take_if(|_| tier == Tier::Host);
+        let file = state.copies.file.take_if(|_| tier == Tier::File);
+        drop(state);
+        drop((host, file));
+    }
+
+    /// Makes the device's copy one that can be spared.
+    pub fn copy_down(&self) -> Result<(), Error> {
+        let tiers = self.0.tiers();
+        if self.copies().can_spare(Tier::Device) {
+            return Ok(());
+        }
+        if tiers.host.is_none() {
+            return self.copy_to_file();
+        }
+        match self.copy_to_host() {
+            Err(error) if error.is_out_of_memory() && tiers.file.is_some() => self.copy_to_file(),
+            outcome => outcome,
+        }
+    }
+
+    fn copy_to_host(&self) -> Result<(), Error> {
+        let entry = &self.0;
+        let host = (entry.tiers().host.as_ref())
+            .ok_or(Error::InvalidArgument("the device has no host tier"))?;
+        if self.copies().has(Tier::Host) {
+            return Ok(());
+        }
+        let request = Request::new(entry.len).budget(entry.owner.host_budget());
+        let mut buffer = Vacate::below(entry, Tier::Host, || carry::alloc_in_host(host, request))?;
+        self.fill(
+            &*entry.crew.lane()?,
+            (&mut buffer).into(),
+            Shelf::Host,
+            host.default_stream(),
+        )?;
+        let _listing = entry.list(Shelf::Host);
+        entry.state.lock().copies.host = Some(Arc::new(InHost { buffer, _listing }));
+        Ok(())
+    }
+
+    /// Makes sure that a file has the contents, unless they are all zeros.
+    pub fn copy_to_file(&self) -> Result<(), Error> {
+        let (entry, copies) = (&self.0, self.copies());
+        let Some((source, from)) = (copies.in_memory())
+            .filter(|_| copies.modified && !copies.has(Tier::File) && entry.len > 0)
+        else {
+            return Ok(());
+        };
+        let tiers = entry.tiers();
+        let space =
+            (tiers.file.as_ref()).ok_or(Error::InvalidArgument("the device has no file tier"))?;
+        let (_charge, mut slot) = Vacate::below(entry, Tier::File, || {
+            let bytes = entry.len.next_multiple_of(FILE_GRANULE);
+            let charge = entry.owner.file_budget().reserve(bytes)?;
+            Ok((charge, space.allocate(entry.len)?))
+        })?;
+        let lane = entry.crew.lane()?;
+        (tiers.registry).copying((source, Shelf::File), entry.len, || {
+            from.uses.wait_for_writes()?;
+            carry::save(&lane, from, &mut *slot)
+        })?;
+        let _listing = entry.list(Shelf::File);
+        entry.state.lock().copies.file = Some(Arc::new(InFile {
+            slot,
+            _charge,
+            _listing,
+        }));
+        Ok(())
+    }
+}
+
+impl Copies {
+    /// The copy in memory that is cheapest to read: the host's needs no staging.
+    fn in_memory(&self) -> Option<(Shelf, View<'_>)> {
+        let host = self
+            .host
+            .as_ref()
+            .map(|copy| (Shelf::Host, (&copy.buffer).into()));
+        host.or((self.device.as_ref()).map(|copy| (Shelf::Device, copy.memory.view())))
+    }
+}

@@ -1,0 +1,190 @@
+//! Which buffers have a copy in each tier, and the figures that follow from that.
+
+use super::crew::is_worker;
+use super::entry::Entry;
+use crate::Device;
+use crate::sync::Mutex;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// The most buffers that one look for victims weighs.
+const SAMPLE: usize = 1024;
+
+/// A place where a [`Spillable`](crate::Spillable) can be, fastest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Tier {
+    /// The device's own memory.
+    Device,
+    /// Host memory: pinned, on CUDA.
+    Host,
+    /// The scratch file, or the weight file that the buffer was made from.
+    File,
+}
+
+/// The spillable buffers' use of one tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TierStats {
+    /// How many have a copy here. One buffer can have a copy in several tiers.
+    pub buffers: u64,
+    /// The sum of their lengths.
+    pub held_bytes: u64,
+    /// The most that has ever been.
+    pub peak_held_bytes: u64,
+    /// All the bytes ever copied into the tier.
+    pub written_bytes: u64,
+    /// All the bytes ever copied out of it.
+    pub read_bytes: u64,
+    /// How long callers have blocked on copies for which this was the slower tier.
+    /// For the device, how long they have waited for moves that others began.
+    pub stalled: Duration,
+}
+
+/// A device's figures for spilling.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SpillStats {
+    /// Of the device's memory.
+    pub device: TierStats,
+    /// Of host memory.
+    pub host: TierStats,
+    /// Of the scratch file.
+    pub file: TierStats,
+    /// Of weight files, which are only read.
+    pub weights: TierStats,
+}
+
+/// A [`Tier`], with weight files apart from the scratch file.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Shelf {
+    Device,
+    Host,
+    File,
+    Weights,
+}
+
+#[derive(Default)]
+struct List {
+    entries: BTreeMap<u64, Weak<Entry>>,
+    /// Where the next sample starts.
+    hand: u64,
+    stats: TierStats,
+}
+
+#[derive(Default)]
+struct Lists {
+    shelves: [List; 4],
+    /// Those with a tag, wherever they are.
+    tagged: BTreeMap<u64, Weak<Entry>>,
+    last_key: u64,
+}
+
+/// An entry may be dropped with the last handle that is taken from here, so none
+/// is dropped under the lock.
+#[derive(Default)]
+pub(super) struct Registry(Mutex<Lists>);
+
+/// Keeps a buffer on a list until it is dropped.
+pub(super) struct Listing {
+    registry: Arc<Registry>,
+    shelf: Option<Shelf>,
+    key: u64,
+    len: u64,
+}
+
+impl Registry {
+    /// Lists a copy of `entry` on `shelf`; with `None`, lists it among the tagged.
+    pub fn list(self: &Arc<Self>, entry: Weak<Entry>, len: u64, shelf: Option<Shelf>) -> Listing {
+        let lists = &mut *self.0.lock();
+        lists.last_key += 1;
+        let entries = match shelf {
+            None => &mut lists.tagged,
+            Some(shelf) => {
+                let List { entries, stats, .. } = &mut lists.shelves[shelf as usize];
+                stats.buffers += 1;
+                stats.held_bytes += len;
+                stats.peak_held_bytes = stats.peak_held_bytes.max(stats.held_bytes);
+                entries
+            }
+        };
+        entries.insert(lists.last_key, entry);
+        Listing {
+            registry: self.clone(),
+            shelf,
+            key: lists.last_key,
+            len,
+        }
+    }
+
+    pub fn tagged(&self) -> Vec<Arc<Entry>> {
+        let lists = self.0.lock();
+        lists.tagged.values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The next buffers on `shelf`, in turn, or `all` of them. Says whether any were left out.
+    pub fn sample(&self, shelf: Shelf, all: bool) -> (Vec<Arc<Entry>>, bool) {
+        let List { entries, hand, .. } = &mut self.0.lock().shelves[shelf as usize];
+        let most = if all { usize::MAX } else { SAMPLE };
+        let in_turn = entries.range(*hand..).chain(entries.range(..*hand));
+        let mut sample = Vec::with_capacity(entries.len().min(most));
+        for (key, entry) in in_turn.take(most) {
+            sample.extend(entry.upgrade());
+            *hand = key + 1;
+        }
+        (sample, entries.len() > most)
+    }
+
+    /// Runs a copy of `len` bytes, and counts it.
+    pub fn copying<T, E>(
+        &self,
+        (from, to): (Shelf, Shelf),
+        len: u64,
+        copy: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let copied = self.stalling(from.max(to), copy)?;
+        let shelves = &mut self.0.lock().shelves;
+        shelves[from as usize].stats.read_bytes += len;
+        shelves[to as usize].stats.written_bytes += len;
+        Ok(copied)
+    }
+
+    /// Runs something that blocks, and counts the time unless a worker spends it.
+    pub fn stalling<T>(&self, shelf: Shelf, wait: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let outcome = wait();
+        if !is_worker() {
+            self.0.lock().shelves[shelf as usize].stats.stalled += start.elapsed();
+        }
+        outcome
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let lists = &mut *self.registry.0.lock();
+        let Some(shelf) = self.shelf else {
+            lists.tagged.remove(&self.key);
+            return;
+        };
+        let List { entries, stats, .. } = &mut lists.shelves[shelf as usize];
+        entries.remove(&self.key);
+        stats.buffers -= 1;
+        stats.held_bytes -= self.len;
+    }
+}
+
+impl Device {
+    /// The figures of each tier, all read at one moment.
+    pub fn spill_stats(&self) -> SpillStats {
+        let lists = self.shared().tiers.registry.0.lock();
+        let [device, host, file, weights] = lists.shelves.each_ref().map(|list| list.stats);
+        SpillStats {
+            device,
+            host,
+            file,
+            weights,
+        }
+    }
+}

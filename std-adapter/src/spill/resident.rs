@@ -1,0 +1,54 @@
+//! A spillable buffer's device memory.
+
+use super::registry::Listing;
+use crate::uses::Uses;
+use crate::view::Span;
+use crate::{Buffer, SparseBuffer, View, ViewMut};
+
+pub(super) enum Memory {
+    /// From the heap, wherever there is room.
+    Block(Buffer),
+    /// At addresses of its own, all backed.
+    Range(SparseBuffer),
+}
+
+pub(super) struct Resident {
+    pub memory: Memory,
+    pub _listing: Listing,
+}
+
+impl Memory {
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        match self {
+            Self::Block(buffer) => buffer.into(),
+            Self::Range(range) => View {
+                span: span_of(range),
+                uses: &range.uses,
+            },
+        }
+    }
+
+    #[inline]
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        match self {
+            Self::Block(buffer) => buffer.into(),
+            Self::Range(range) => ViewMut {
+                span: span_of(range),
+                uses: &mut range.uses,
+            },
+        }
+    }
+
+    #[inline]
+    pub fn uses(&self) -> &Uses {
+        self.view().uses
+    }
+}
+
+fn span_of(range: &SparseBuffer) -> Span {
+    Span {
+        address: range.address(),
+        len: range.len(),
+    }
+}

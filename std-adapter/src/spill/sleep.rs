@@ -1,0 +1,76 @@
+//! Giving a tag's memory back to the device, and taking it again at the same addresses.
+
+use super::entry::Entry;
+use super::group::PinSet;
+use crate::{Device, Error};
+use std::sync::Arc;
+use stowmem_core::Name;
+
+/// What becomes of a buffer's contents while it sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They go to a lower tier, and come back.
+    Keep,
+    /// As by [`Spillable::discard`](crate::Spillable::discard).
+    Discard,
+}
+
+impl Device {
+    /// Takes every spillable buffer with `tag` off the device, and gives their memory
+    /// back to the backend once the work on it has ended. Returns the sum of the lengths
+    /// of those that left. Plain buffers are not touched. A pin wakes one buffer.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] on a backend with no pages, [`Error::InvalidArgument`]
+    /// unless all [keep their address](crate::Request::keep_address), [`Error::Pinned`],
+    /// or the cause of a failed copy. None leaves before all have been copied.
+    pub fn sleep(&self, tag: &str, contents: Contents) -> Result<u64, Error> {
+        let entries = self.tagged(tag)?;
+        let is_pinned = |entry: &Arc<Entry>| entry.state.lock().is_pinned();
+        if entries.iter().any(is_pinned) {
+            return Err(Error::Pinned);
+        }
+        // One claim at a time: a thread that holds one may not wait for another (X5).
+        if contents == Contents::Keep {
+            (entries.iter()).try_for_each(|entry| entry.claim_unpinned()?.copy_down())?;
+        }
+        let (mut work, mut bytes) = (Vec::new(), 0);
+        for entry in &entries {
+            let claim = entry.claim_unpinned()?;
+            let fences = match contents {
+                Contents::Keep => claim.copy_down().and_then(|()| claim.depart_with(|_| ()))?,
+                Contents::Discard => claim.discard()?,
+            };
+            bytes += if fences.is_empty() { 0 } else { entry.len };
+            work.extend(fences);
+        }
+        (work.iter()).try_for_each(|fence| self.shared().wait(fence, None))?;
+        self.shared().central.lock().reap();
+        Ok(bytes)
+    }
+
+    /// Brings every spillable buffer with `tag` back to its address, all or none.
+    ///
+    /// # Errors
+    /// As [`Device::sleep`] for the tag, and as [`PinSet::pin`] for want of room.
+    pub fn wake(&self, tag: &str) -> Result<(), Error> {
+        let mut entries = self.tagged(tag)?;
+        entries.retain(|entry| !entry.state.lock().writer);
+        let set = PinSet(entries.into_iter().map(|entry| (entry, false)).collect());
+        set.gather(self.default_stream()).map(drop)
+    }
+
+    fn tagged(&self, tag: &str) -> Result<Vec<Arc<Entry>>, Error> {
+        let (shared, tag) = (self.shared(), Name::new(tag)?);
+        shared.backend.pages().ok_or(Error::Unsupported("pages"))?;
+        let mut entries = shared.tiers.registry.tagged();
+        entries.retain(|entry| entry.tag == Some(tag));
+        if entries.iter().any(|entry| entry.address.is_none()) {
+            return Err(Error::InvalidArgument(
+                "a spillable buffer with this tag was not asked to keep its address",
+            ));
+        }
+        Ok(entries)
+    }
+}
