@@ -76,7 +76,7 @@ impl Comparison {
             "allocator",
             "peak held",
             "smallest device",
-            "pieces taken",
+            "driver calls",
             &fits_in,
         ];
         let mut rows = vec![heading.map(str::to_owned)];
@@ -85,7 +85,7 @@ impl Comparison {
                 row.allocator.name().to_owned(),
                 over(row.peak_reserved()),
                 over(row.smallest),
-                text::count(row.uncapped.pieces_taken as usize),
+                text::count(row.uncapped.driver_calls as usize),
                 row.fits
                     .map_or("", |fits| if fits { "yes" } else { "no" })
                     .to_owned(),
@@ -105,7 +105,7 @@ impl Comparison {
                 "completed": row.uncapped.refusal.is_none(),
                 "peak_reserved": row.peak_reserved(),
                 "min_capacity": row.smallest,
-                "pieces_taken": row.uncapped.pieces_taken,
+                "driver_calls": row.uncapped.driver_calls,
                 "fits": row.fits,
             })
         };

@@ -28,17 +28,23 @@ impl Stream {
 
     #[inline(never)]
     fn alloc_in_full(&self, request: &Request<'_>) -> Result<Buffer, Error> {
+        let outcome = self.alloc_unrecorded(request);
+        self.record_outcome(request, outcome.as_ref().map(Buffer::address));
+        let mut buffer = outcome?;
+        if request.flags.contains(Flags::ZEROED) && !buffer.is_empty() {
+            self.fill(&mut buffer, 0)?;
+        }
+        Ok(buffer)
+    }
+
+    fn alloc_unrecorded(&self, request: &Request<'_>) -> Result<Buffer, Error> {
         self.enter()?;
         if request.len() == 0 {
             request.block.with_size(1).rounded_size(GRANULE)?;
             return Ok(Buffer::new(self.clone(), None, None));
         }
         let charge = self.charge(request)?;
-        let mut buffer = Buffer::new(self.clone(), Some(self.take(request)?), charge);
-        if request.flags.contains(Flags::ZEROED) {
-            self.fill(&mut buffer, 0)?;
-        }
-        Ok(buffer)
+        Ok(Buffer::new(self.clone(), Some(self.take(request)?), charge))
     }
 
     /// The budget that a request is charged to.

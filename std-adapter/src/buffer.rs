@@ -78,6 +78,7 @@ impl Buffer {
         let Some(memory) = self.memory.take() else {
             return;
         };
+        self.uses.home.record_free(&memory);
         match self.uses.only() {
             Some(stream) => stream.put(memory, passed),
             None => self.uses.home.put_after(memory, self.uses.fences()),

@@ -5,7 +5,7 @@ use crate::device::{AnyBackend, Shared};
 use crate::shortage::Handler;
 use crate::spill::{SpillSettings, Tiers};
 use crate::sync::Mutex;
-use crate::{Budget, Device, Error, Limit, Shortage, Stream};
+use crate::{Budget, Device, Error, Limit, Recording, Shortage, Stream};
 use std::fmt;
 use std::sync::Arc;
 use stowmem_core::{Budgets, Growing, Heap, Pool};
@@ -20,6 +20,7 @@ pub struct DeviceBuilder {
     budget: Option<Budget>,
     handler: Option<Handler>,
     pub(crate) spill: SpillSettings,
+    recording: Option<Recording>,
 }
 
 impl DeviceBuilder {
@@ -32,6 +33,7 @@ impl DeviceBuilder {
             budget: None,
             handler: None,
             spill: SpillSettings::default(),
+            recording: None,
         }
     }
 
@@ -83,6 +85,12 @@ impl DeviceBuilder {
         self
     }
 
+    /// Says what to record. By default the environment does: see [`Recording`].
+    pub fn record(mut self, recording: Recording) -> Self {
+        self.recording = Some(recording);
+        self
+    }
+
     /// Makes the device. It takes no memory until the first request.
     ///
     /// # Errors
@@ -92,6 +100,9 @@ impl DeviceBuilder {
             Some(parent) => parent.child("device", self.limit),
             None => Budget::new("device", self.limit),
         }?;
+        let recording = self
+            .recording
+            .map_or_else(Recording::from_environment, Ok)?;
         let pool = Pool::with_budgets(self.heap, self.backend.clone(), Budgets::held(held.clone()));
         let shared = Shared {
             central: Mutex::new(Central::new(pool)),
@@ -100,6 +111,7 @@ impl DeviceBuilder {
             held,
             budget: self.budget,
             handler: self.handler,
+            recorder: recording.start()?,
             parked: Mutex::default(),
             host: Mutex::default(),
         };

@@ -9,6 +9,8 @@ bitflags::bitflags! {
         const FOREIGN = 1;
         /// The device charges every request to a budget.
         const BUDGET = 1 << 1;
+        /// The device records its events.
+        const RECORD = 1 << 7;
     }
 }
 

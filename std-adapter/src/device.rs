@@ -3,6 +3,7 @@
 use crate::central::Central;
 use crate::line::Line;
 use crate::raw::Parked;
+use crate::record::Recorder;
 use crate::shortage::Handler;
 use crate::spill::Tiers;
 use crate::sync::Mutex;
@@ -29,6 +30,7 @@ pub(crate) struct Shared {
     pub budget: Option<Budget>,
     pub handler: Option<Handler>,
     pub tiers: Tiers,
+    pub recorder: Option<Recorder>,
     pub parked: Mutex<Parked>,
     pub host: Mutex<Option<Device>>,
 }

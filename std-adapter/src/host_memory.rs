@@ -3,7 +3,7 @@
 use crate::device::AnyBackend;
 use crate::uses::Uses;
 use crate::view::Span;
-use crate::{Backend, Buffer, Device, Error, View, ViewMut};
+use crate::{Backend, Buffer, Device, Error, Recording, View, ViewMut};
 use std::ptr::NonNull;
 use stowmem_core::Request;
 use stowmem_core::backend::{HostAccess, Region};
@@ -114,8 +114,9 @@ impl Device {
         if let Some(host) = &*host {
             return Ok(host.clone());
         }
+        let builder = Device::builder(HostMemory::of(&self.shared().backend)?);
         Ok(host
-            .insert(Device::new(HostMemory::of(&self.shared().backend)?)?)
+            .insert(builder.record(Recording::off()).build()?)
             .clone())
     }
 }

@@ -191,6 +191,7 @@ impl Stream {
         let mut detours = Detour::empty();
         detours.set(Detour::FOREIGN, matches!(origin, Origin::Foreign { .. }));
         detours.set(Detour::BUDGET, shared.budget.is_some());
+        detours.set(Detour::RECORD, shared.recorder.is_some());
         let inner = Arc::new(StreamInner {
             line: slot.line.clone(),
             cache: slot.cache.clone(),

@@ -83,7 +83,6 @@ impl Summary {
         object["capacity"] = self.capacity.into();
         object["ops_done"] = self.outcome.ops_done.into();
         object["peak_reserved"] = self.outcome.peak_reserved.into();
-        object["pieces_taken"] = self.outcome.pieces_taken.into();
         object["stamps_checked"] = self.outcome.stamps_checked.into();
         object["reason"] = self.why_not(job).into();
         object["failures"] = job.verdicts().iter().map(Verdict::to_json).collect();

@@ -15,7 +15,7 @@ use crate::{
 };
 use stamps::Stamps;
 use std::fmt;
-use stowmem_core::{Backend, Error};
+use stowmem::{Backend, Error};
 use subjects::Subject;
 
 /// The size of a simulated device that was given none.
@@ -78,8 +78,8 @@ pub struct Outcome {
     pub ops_done: usize,
     /// The most bytes held from the backend at once.
     pub peak_reserved: u64,
-    /// How many regions and chunks were taken from the backend.
-    pub pieces_taken: u64,
+    /// How many calls got or mapped memory. Only a simulated device counts them.
+    pub driver_calls: u64,
     /// How many blocks had their stamps checked.
     pub stamps_checked: u64,
     /// The request that didn't fit, if one didn't.
@@ -312,16 +312,14 @@ impl Run<'_, '_, '_> {
             }
             outcome.ops_done += 1;
             if let Some(watcher) = &mut self.watcher {
-                watcher(born, subject.stats().held_bytes.current);
+                watcher(born, subject.held_bytes());
             }
         }
 
         if let Some(stamps) = &mut stamps {
             outcome.stamps_checked = stamps.check_the_rest()?;
         }
-        let stats = subject.stats();
-        outcome.peak_reserved = stats.held_bytes.peak;
-        outcome.pieces_taken = stats.pieces.total;
+        outcome.peak_reserved = subject.peak_held_bytes();
         Ok(outcome)
     }
 }

@@ -9,10 +9,7 @@
 
 use super::Fault;
 use std::{cell::Cell, collections::BTreeMap};
-use stowmem_core::{
-    Backend, Error,
-    backend::{Copies, RawStream},
-};
+use stowmem::{Backend, Error, RawStream, core::backend::Copies};
 
 const STAGING_WORDS: usize = 8192;
 
@@ -163,7 +160,7 @@ impl Drop for Stamps<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use stowmem_sim::Sim;
+    use stowmem::sim::Sim;
 
     const STREAM: RawStream = RawStream::DEFAULT;
 

@@ -1,13 +1,13 @@
 //! Opens the backend and builds the allocator that a run asks for.
 
 use super::{Allocator, Fault, LARGEST_DEVICE, Memory, Outcome, Run};
-use stowmem_core::{
-    Backend, Block, Buddy, Budget, Budgets, Error, Growing, Heap, Placement, Pool, SizeClasses,
-    Stack, Stats, backend::RawStream,
+use stowmem::{
+    Backend, Buffer, Device, Error, Limit, RawStream, Recording, Stream,
+    core::{Block, Buddy, Budget, Budgets, Growing, Placement, Pool, SizeClasses, Stack},
+    cuda::Cuda,
+    host::Host,
+    sim::{Call, Sim},
 };
-use stowmem_cuda::Cuda;
-use stowmem_host::Host;
-use stowmem_sim::Sim;
 
 /// At most a quarter is lost to rounding.
 const CLASSES_PER_DOUBLING: u32 = 4;
@@ -22,7 +22,8 @@ pub(super) trait Subject {
     fn free(&mut self, block: Self::Block, stream: u16) -> Result<(), Error>;
     fn address(block: &Self::Block) -> u64;
     fn raw_stream(&self, stream: u16) -> RawStream;
-    fn stats(&self) -> Stats;
+    fn held_bytes(&self) -> u64;
+    fn peak_held_bytes(&self) -> u64;
 }
 
 pub(super) fn run(run: Run<'_, '_, '_>) -> Result<Outcome, Fault> {
@@ -30,7 +31,13 @@ pub(super) fn run(run: Run<'_, '_, '_>) -> Result<Outcome, Fault> {
         // A simulated device has the size itself; real ones are held to it by a limit.
         Memory::Sim => {
             let sim = Sim::builder().capacity(run.capacity.unwrap_or(LARGEST_DEVICE));
-            on(sim.lag(0).contents(false).build()?, None, run)
+            let sim = sim.lag(0).contents(false).build()?;
+            let outcome = on(sim.clone(), None, run)?;
+            let calls = [Call::Acquire, Call::Create, Call::Map].map(|call| sim.calls(call));
+            Ok(Outcome {
+                driver_calls: calls.iter().sum(),
+                ..outcome
+            })
         }
         Memory::Host => on(Host::new(), run.capacity, run),
         Memory::Cuda(ordinal) => on(Cuda::open(ordinal)?, run.capacity, run),
@@ -42,7 +49,10 @@ where
     B: Backend + Clone + Send + Sync + 'static,
 {
     match run.replay.allocator {
-        Allocator::Heap => pooled(Heap::<Growing>::new(), &backend, limit, run),
+        Allocator::Heap => {
+            let device = Streamed::new(backend.clone(), limit, run.replay.trace.streams)?;
+            run.through(device, &backend)
+        }
         Allocator::Buddy => pooled(Buddy::<Growing>::new(), &backend, limit, run),
         Allocator::Classes => pooled(
             SizeClasses::<Growing>::per_doubling(CLASSES_PER_DOUBLING),
@@ -97,7 +107,65 @@ impl<P: Placement, B: Backend> Subject for Pool<P, B, Budgets<'_>> {
         RawStream::DEFAULT
     }
 
-    fn stats(&self) -> Stats {
-        Pool::stats(self)
+    fn held_bytes(&self) -> u64 {
+        self.stats().held_bytes.current
+    }
+
+    fn peak_held_bytes(&self) -> u64 {
+        self.stats().held_bytes.peak
+    }
+}
+
+/// A device, with a stream for each of the trace's. The first is the default stream.
+struct Streamed {
+    device: Device,
+    streams: Vec<Stream>,
+}
+
+impl Streamed {
+    fn new(
+        backend: impl Backend + Send + Sync + 'static,
+        limit: Option<u64>,
+        streams: usize,
+    ) -> Result<Self, Error> {
+        let builder = Device::builder(backend).limit(limit.map_or(Limit::Unlimited, Limit::Bytes));
+        // The environment may still name the very log that is being replayed.
+        let device = builder.record(Recording::off()).build()?;
+        let others = (1..streams).map(|_| device.new_stream());
+        let streams = [Ok(device.default_stream().clone())]
+            .into_iter()
+            .chain(others);
+        let streams = streams.collect::<Result<_, _>>()?;
+        Ok(Self { device, streams })
+    }
+}
+
+impl Subject for Streamed {
+    type Block = Buffer;
+    const FREES_IN_STREAM_ORDER: bool = true;
+
+    fn alloc(&mut self, size: u64, stream: u16) -> Result<Buffer, Error> {
+        self.streams[usize::from(stream)].alloc(size)
+    }
+
+    fn free(&mut self, buffer: Buffer, stream: u16) -> Result<(), Error> {
+        self.streams[usize::from(stream)].free(buffer);
+        Ok(())
+    }
+
+    fn address(buffer: &Buffer) -> u64 {
+        buffer.address()
+    }
+
+    fn raw_stream(&self, stream: u16) -> RawStream {
+        self.streams[usize::from(stream)].raw()
+    }
+
+    fn held_bytes(&self) -> u64 {
+        self.device.held_budget().used_bytes()
+    }
+
+    fn peak_held_bytes(&self) -> u64 {
+        self.device.stats().peak_held_bytes
     }
 }

@@ -1,7 +1,7 @@
 //! RMM's CSV log, of every version, as written or as a spreadsheet saves it.
 //!
 //! Columns are found by name. Only `Action`, `Pointer` and `Size` must be there.
-//! stowmem's own logs add `Tag`, `Held` and `Capacity`.
+//! stowmem's own logs add `Tag`, `Held`, `Capacity` and `Error`.
 
 use super::{
     Format, IncidentKind, Labels, ReadError, Trace,
@@ -46,6 +46,7 @@ struct Columns {
     tag: Option<usize>,
     held: Option<usize>,
     capacity: Option<usize>,
+    error: Option<usize>,
 }
 
 impl Columns {
@@ -78,6 +79,7 @@ impl Columns {
             tag: optional("Tag")?,
             held: optional("Held")?,
             capacity: optional("Capacity")?,
+            error: optional("Error")?,
         })
     }
 
@@ -208,7 +210,11 @@ impl<R: BufRead> Log<R> {
             time_us: self.time_us(line),
         };
         let label = match columns.tag {
-            Some(index) => self.builder.trace.labels.tag(self.rows.raw(index)),
+            Some(index) => self
+                .builder
+                .trace
+                .labels
+                .tag(unguarded(self.rows.raw(index))),
             None => Labels::NONE,
         };
         match row {
@@ -222,7 +228,13 @@ impl<R: BufRead> Log<R> {
             }
             Row::Incident(kind) => {
                 let (size, capacity) = (self.size()?, self.extra(columns.capacity));
-                self.builder.incident(origin, kind, size, capacity, label)?;
+                match columns.error.map(|index| self.rows.field(index)) {
+                    Some(error @ [_, ..]) if capacity.is_none() && columns.capacity.is_some() => {
+                        let what = format!("skipped requests that failed with {}", quote(error));
+                        self.builder.skip(line, &what);
+                    }
+                    _ => self.builder.incident(origin, kind, size, capacity, label)?,
+                }
             }
             Row::EmptyCache => self.builder.empty_cache(origin)?,
         }
@@ -332,6 +344,16 @@ impl Clock {
         self.last_us = now;
         now
     }
+}
+
+/// Takes off the apostrophe that keeps a spreadsheet from reading a tag as a formula.
+fn unguarded(tag: &[u8]) -> &[u8] {
+    let is_guarded = |rest: &&[u8]| {
+        String::from_utf8_lossy(rest)
+            .trim_start()
+            .starts_with(['=', '+', '-', '@', '\''])
+    };
+    tag.strip_prefix(b"'").filter(is_guarded).unwrap_or(tag)
 }
 
 fn parse_digits(text: &[u8], radix: u32) -> Option<u64> {

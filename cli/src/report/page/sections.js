@@ -73,12 +73,12 @@ function showAllocators() {
   const ifCapped = (cell) => (data.capacity === null ? [] : [cell]);
   const rows = data.allocators.map((entry) => [
     `stowmem ${entry.allocator}`, meter(entry.peak_reserved / most, "var(--held)"), amount(entry.peak_reserved),
-    amount(entry.min_capacity), count(entry.pieces_taken), ...ifCapped(entry.fits ? "yes" : "no"),
+    amount(entry.min_capacity), count(entry.driver_calls), ...ifCapped(entry.fits ? "yes" : "no"),
   ]);
   if (recorded !== null) {
     rows.push(["the recording program", meter(recorded / most, "var(--recorded)"), amount(recorded), "", "", ...ifCapped("")]);
   }
-  fillTable("allocators", ["Allocator", "", "Peak held with no cap", "Smallest device", "Pieces",
+  fillTable("allocators", ["Allocator", "", "Peak held with no cap", "Smallest device", "Driver calls",
     ...ifCapped(`Fits in ${bytes(data.capacity)}`)], rows);
 }
 

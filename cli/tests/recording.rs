@@ -1,0 +1,269 @@
+//! What a device records is what happened, and the command reads it back.
+
+use std::{env, fs, path::Path, process::Command, thread};
+use stowmem::{Budget, Device, Error, MIB, Recording, Request, sim::Sim};
+use stowmem_cli::trace::{Op, Trace};
+
+fn device(recording: Recording) -> Device {
+    let sim = Sim::builder().capacity(64 * MIB).build().unwrap();
+    Device::builder(sim).record(recording).build().unwrap()
+}
+
+fn read(path: &Path) -> Trace {
+    Trace::open(path, None).unwrap()
+}
+
+/// Sizes, negative for frees.
+fn changes(trace: &Trace) -> Vec<i64> {
+    let change = |op| match op {
+        Op::Allocate { size, .. } => size as i64,
+        Op::Free { size, .. } => -(size as i64),
+        Op::EmptyCache => 0,
+    };
+    trace.ops().map(change).collect()
+}
+
+#[test]
+fn every_way_to_allocate_and_free_is_recorded_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.csv");
+    let device = device(Recording::to_file(&path));
+    let (first, second) = (device.default_stream(), device.new_stream().unwrap());
+
+    drop(first.alloc(100).unwrap());
+    first.free(first.alloc(Request::new(200).zeroed()).unwrap());
+    second.free(first.alloc(3_000_000).unwrap());
+    let address = second.alloc_raw(400).unwrap();
+    // SAFETY: the address is out, and ours.
+    unsafe { second.free_raw(address, 400) }.unwrap();
+    let address = first.alloc_raw(5_000_000).unwrap();
+    // SAFETY: the address is out, and ours.
+    drop(unsafe { device.from_raw(address) }.unwrap());
+    drop(first.alloc(0).unwrap());
+
+    let trace = read(&path);
+    assert_eq!(
+        changes(&trace),
+        [
+            100, -100, 200, -200, 3_000_000, -3_000_000, 400, -400, 5_000_000, -5_000_000
+        ]
+    );
+    assert_eq!((trace.streams, trace.blocks[4].address), (2, address));
+    assert_eq!(
+        trace.recorded_peak_reserved(),
+        Some(device.stats().peak_held_bytes)
+    );
+    assert_eq!(trace.notes, [""; 0]);
+    assert!(
+        fs::read_to_string(path)
+            .unwrap()
+            .starts_with("Thread,Time,Action,Pointer,Size,Stream,")
+    );
+}
+
+#[test]
+fn tags_survive_and_are_never_formulas() {
+    let tags = [
+        "kv",
+        "a,b;c",
+        "say \"hi\"",
+        "two\nlines",
+        "=1+1",
+        " @x",
+        "'quoted",
+        "-",
+        " é 重 ",
+        "'=x",
+    ];
+    let device = device(Recording::latest(100));
+    let _buffers = tags.map(|tag| {
+        device
+            .default_stream()
+            .alloc(Request::new(1).tag(tag))
+            .unwrap()
+    });
+    let mut log = Vec::new();
+    device.write_recording(&mut log).unwrap();
+
+    let trace = Trace::read(&log[..], "", None).unwrap();
+    let read_back: Vec<&str> = trace
+        .blocks
+        .iter()
+        .map(|block| &*trace.labels[block.label].name)
+        .collect();
+    assert_eq!(read_back, tags);
+    let log = String::from_utf8(log).unwrap();
+    assert!(log.contains(",'=1+1,") && log.contains(",' @x,"), "{log}");
+}
+
+#[test]
+fn a_failure_dumps_the_latest_events_with_all_that_is_live() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("oom.csv");
+    let device = device(Recording::dump_on_failure(4, &path));
+    let stream = device.default_stream();
+    let _weights = stream.alloc(Request::new(40 * MIB).tag("weights")).unwrap();
+    for size in 1..=100 {
+        drop(stream.alloc(size).unwrap());
+    }
+    assert!(!path.exists());
+    assert!(stream.alloc(Request::new(30 * MIB).tag("logits")).is_err());
+
+    let trace = read(&path);
+    assert_eq!(changes(&trace), [40 << 20, 99, -99, 100, -100]);
+    let failure = trace.failures().next().unwrap();
+    assert_eq!((failure.size, failure.live), (30 * MIB, 40 * MIB));
+    assert!(
+        failure
+            .capacity
+            .is_some_and(|capacity| (40 * MIB..=64 * MIB).contains(&capacity))
+    );
+    assert_eq!(&*trace.labels[failure.label].name, "logits");
+}
+
+#[test]
+fn only_a_failure_for_want_of_memory_reads_as_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.csv");
+    let device = device(Recording::to_file(&path));
+    let budget = Budget::new("a, \"tenant\"", 1024).unwrap();
+    for request in [
+        Request::new(5).align(3),
+        Request::new(2048).budget(&budget),
+        Request::new(65 * MIB),
+    ] {
+        assert!(device.default_stream().alloc(request).is_err());
+    }
+    let trace = read(&path);
+    let capacities: Vec<_> = trace.failures().map(|failure| failure.capacity).collect();
+    assert_eq!(capacities, [Some(1024), Some(64 * MIB)]);
+    assert!(trace.notes[0].contains("alignment 3"), "{:?}", trace.notes);
+}
+
+#[test]
+fn racing_threads_leave_a_consistent_log() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.csv");
+    let device = device(Recording::to_file(&path));
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                (0..500).for_each(|round| {
+                    drop(device.default_stream().alloc(1 << (round % 22)).unwrap())
+                })
+            });
+        }
+    });
+    let trace = read(&path);
+    assert_eq!((trace.events.len(), trace.notes.len()), (4000, 0));
+}
+
+#[test]
+fn a_recording_that_cannot_be_written_says_so_and_spares_the_device() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("gone/run.csv");
+    for recording in [
+        Recording::to_file(&path),
+        Recording::dump_on_failure(9, &path),
+    ] {
+        let error = Device::builder(Sim::new())
+            .record(recording)
+            .build()
+            .unwrap_err();
+        assert!(
+            error.to_string().contains("its folder does not exist"),
+            "{error}"
+        );
+    }
+    let keeps_none = Device::builder(Sim::new())
+        .record(Recording::latest(0))
+        .build();
+    assert!(matches!(keeps_none, Err(Error::InvalidArgument(_))));
+    assert!(
+        device(Recording::off())
+            .write_recording(Vec::new())
+            .is_err()
+    );
+
+    fs::create_dir(path.parent().unwrap()).unwrap();
+    let device = device(Recording::dump_on_failure(9, &path));
+    fs::remove_dir(path.parent().unwrap()).unwrap();
+    device.check_recording().unwrap();
+    assert!(matches!(
+        device.default_stream().alloc(65 * MIB),
+        Err(Error::NeverFits { .. })
+    ));
+    assert_eq!(
+        device.check_recording().unwrap_err().kind(),
+        std::io::ErrorKind::NotFound
+    );
+    device.default_stream().alloc(MIB).unwrap();
+}
+
+#[test]
+fn the_environment_records_each_device_and_a_crash_loses_nothing() {
+    const NAME: &str = "the_environment_records_each_device_and_a_crash_loses_nothing";
+    if env::var_os("CRASHING_CHILD").is_some() {
+        let devices = [(); 2].map(|()| Device::new(Sim::new()).unwrap());
+        let _staging = devices[0]
+            .host()
+            .unwrap()
+            .default_stream()
+            .alloc(1)
+            .unwrap();
+        let _kept = devices[0].default_stream().alloc(100).unwrap();
+        drop(devices[1].default_stream().alloc(200).unwrap());
+        assert!(devices[1].default_stream().alloc(u64::MAX).is_err());
+        std::process::abort();
+    }
+    for (latest, files) in [("", 2), ("3", 1)] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut child = Command::new(env::current_exe().unwrap());
+        child.args(["--exact", NAME]).current_dir(&folder);
+        child.envs([
+            ("CRASHING_CHILD", "1"),
+            ("STOWMEM_LOG", "run.csv"),
+            ("STOWMEM_LOG_LATEST", latest),
+        ]);
+        assert!(!child.output().unwrap().status.success());
+
+        let names = fs::read_dir(&folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        assert_eq!(
+            names
+                .filter(|name| name.extension() == Some("csv".as_ref()))
+                .count(),
+            files
+        );
+        assert_eq!(
+            changes(&read(&folder.path().join("run.1.csv"))),
+            [200, -200]
+        );
+        if latest.is_empty() {
+            assert_eq!(changes(&read(&folder.path().join("run.csv"))), [100]);
+        }
+    }
+}
+
+#[test]
+fn a_replay_does_not_record_over_its_own_trace() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, log) = (
+        folder.path().join("run.csv"),
+        "Action,Pointer,Size\nallocate,1,5\n",
+    );
+    fs::write(&path, log).unwrap();
+    let mut replay = Command::new(env!("CARGO_BIN_EXE_stowmem"));
+    assert!(
+        replay
+            .arg("replay")
+            .arg(&path)
+            .env("STOWMEM_LOG", &path)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    assert_eq!(fs::read_to_string(path).unwrap(), log);
+}
