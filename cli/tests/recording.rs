@@ -1,8 +1,8 @@
 //! What a device records is what happened, and the command reads it back.
 
 use std::{env, fs, path::Path, process::Command, thread};
-use stowmem::{Budget, Device, Error, MIB, Recording, Request, sim::Sim};
-use stowmem_cli::trace::{Op, Trace};
+use stowmem::{Budget, Device, Error, MIB, Recording, Request, host::Host, sim::Sim};
+use stowmem_cli::trace::{IncidentKind, Op, Trace};
 
 fn device(recording: Recording) -> Device {
     let sim = Sim::builder().capacity(64 * MIB).build().unwrap();
@@ -59,6 +59,55 @@ fn every_way_to_allocate_and_free_is_recorded_once() {
             .unwrap()
             .starts_with("Thread,Time,Action,Pointer,Size,Stream,")
     );
+}
+
+#[test]
+fn spills_and_restores_are_marked() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.csv");
+    let builder = Device::builder(Host::new())
+        .limit(8 * MIB)
+        .spill_to_host(8 * MIB);
+    let device = builder.record(Recording::to_file(&path)).build().unwrap();
+    let stream = device.default_stream();
+    let weights = stream
+        .alloc_spillable(Request::new(6 * MIB).tag("weights"))
+        .unwrap();
+    drop(weights.pin_mut(stream).unwrap());
+    drop(stream.alloc(5 * MIB).unwrap());
+    drop(weights.pin(stream).unwrap());
+
+    let trace = read(&path);
+    assert_eq!(
+        changes(&trace),
+        [6 << 20, -6 << 20, 5 << 20, -5 << 20, 6 << 20]
+    );
+    let marks: Vec<_> = trace
+        .incidents
+        .iter()
+        .map(|mark| (mark.kind, mark.at))
+        .collect();
+    assert_eq!(
+        marks,
+        [(IncidentKind::Spill, 1), (IncidentKind::Restore, 5)]
+    );
+    assert_eq!(&*trace.labels[trace.incidents[0].label].name, "weights");
+}
+
+#[test]
+fn a_sparse_buffer_is_recorded_by_its_chunks() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.csv");
+    let device = device(Recording::to_file(&path));
+    let stream = device.default_stream();
+    let mut buffer = stream.alloc_sparse_in_chunks(128 * MIB, 4 * MIB).unwrap();
+    buffer.back(stream, ..5 * MIB).unwrap();
+    assert!(buffer.back(stream, ..).is_err());
+    drop(buffer);
+
+    let trace = read(&path);
+    assert_eq!(changes(&trace), [4 << 20, 4 << 20, -4 << 20, -4 << 20]);
+    assert_eq!(trace.failures().next().unwrap().size, 120 * MIB);
 }
 
 #[test]
@@ -204,7 +253,12 @@ fn a_recording_that_cannot_be_written_says_so_and_spares_the_device() {
 fn the_environment_records_each_device_and_a_crash_loses_nothing() {
     const NAME: &str = "the_environment_records_each_device_and_a_crash_loses_nothing";
     if env::var_os("CRASHING_CHILD").is_some() {
-        let devices = [(); 2].map(|()| Device::new(Sim::new()).unwrap());
+        let devices = [(); 2].map(|()| {
+            Device::builder(Sim::new())
+                .spill_to_host(MIB)
+                .build()
+                .unwrap()
+        });
         let _staging = devices[0]
             .host()
             .unwrap()

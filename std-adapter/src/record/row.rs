@@ -16,10 +16,8 @@ pub(crate) enum Action {
     /// With the most bytes that could have been live, if it was for want of memory.
     Failure(Error, Option<u64>),
     /// Marks that a buffer left the device. Its block's free is a row of its own.
-    #[allow(dead_code, reason = "only spilling has such events")]
     Spill,
     /// Marks that a buffer came back. Its block's allocation is a row of its own.
-    #[allow(dead_code, reason = "only spilling has such events")]
     Restore,
 }
 

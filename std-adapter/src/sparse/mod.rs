@@ -12,6 +12,7 @@ mod ranges;
 pub(crate) use backing::Leaving;
 pub(crate) use ranges::Ranges;
 
+use crate::record::Action;
 use crate::request::Flags;
 use crate::uses::Uses;
 use crate::view::Span;
@@ -260,8 +261,9 @@ impl SparseBuffer {
         if let Some(tag) = &tag {
             request = request.tag(tag.as_str());
         }
+        let failed = |error: &Error| stream.record_outcome(&request, Err(error));
         let charge = match budget {
-            Some(_) => stream.charge(&request)?,
+            Some(_) => stream.charge(&request).inspect_err(failed)?,
             None => None,
         };
         let central = &stream.shared().central;
@@ -285,6 +287,7 @@ impl SparseBuffer {
             Ok(())
         });
         if outcome.is_ok() {
+            self.record(Action::Allocate, revived.keys().chain(new.keys()));
             self.chunks.extend(revived.into_iter().chain(new));
             if let Some((all, more)) = self.charge.as_mut().zip(charge) {
                 let merged = all.merge(more);
@@ -298,7 +301,16 @@ impl SparseBuffer {
             central.leaving.add(&self.space, new, Vec::new());
             central.reap_chunks();
         }
-        outcome
+        outcome.inspect_err(failed)
+    }
+
+    /// In a recording, each chunk is a block.
+    fn record<'o>(&self, action: Action, offsets: impl IntoIterator<Item = &'o u64>) {
+        let tag = self.tag.as_ref().map(|tag| tag.as_str());
+        for &offset in offsets {
+            let len = self.chunk_at(offset).end - offset;
+            (self.uses.home).record(action, self.address() + offset, len, tag);
+        }
     }
 
     /// Takes `range` out of the backed ones, and lists the chunks that no other
@@ -315,6 +327,7 @@ impl SparseBuffer {
         if offsets.is_empty() {
             return false;
         }
+        self.record(Action::Free, &offsets);
         let unneeded = (offsets.iter()).filter_map(|offset| self.chunks.remove_entry(offset));
         let (unneeded, fences) = (unneeded.collect(), self.uses.fences());
         let central = &self.uses.home.shared().central;

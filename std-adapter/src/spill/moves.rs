@@ -6,6 +6,7 @@ use super::evict::Vacate;
 use super::registry::{Shelf, Tier};
 use super::resident::{Memory, Resident};
 use crate::line::Fence;
+use crate::record::Action;
 use crate::sync::Ordering;
 use crate::uses::Uses;
 use crate::{Error, KIB, Request, Stream, View, ViewMut};
@@ -111,6 +112,7 @@ impl Claim {
             self.release(memory);
             return Err(error);
         }
+        self.record(Action::Restore, &memory);
         let mut state = entry.state.lock();
         state.usage.note_arrival(entry.tiers().now());
         state.copies.device = Some(Arc::new(Resident {
@@ -118,6 +120,12 @@ impl Claim {
             _listing: listing,
         }));
         Ok(())
+    }
+
+    fn record(&self, action: Action, memory: &Memory) {
+        let (entry, address) = (&self.0, memory.view().span.address);
+        let tag = entry.tag.as_ref().map(|tag| tag.as_str());
+        entry.home.record(action, address, entry.len, tag);
     }
 
     /// Frees device memory, in stream order.
@@ -147,10 +155,15 @@ impl Claim {
         }
         let resident = state.copies.device.take();
         let _dropped_after_the_lock = edit(&mut state.copies);
+        let survives =
+            state.copies.has(Tier::Host) || state.copies.has(Tier::File) || self.0.origin.is_some();
         drop(state);
         let Some(Resident { memory, _listing }) = resident.and_then(Arc::into_inner) else {
             return Ok(Vec::new());
         };
+        if survives {
+            self.record(Action::Spill, &memory);
+        }
         let fences = memory.uses().fences();
         self.release(memory);
         Ok(fences)

@@ -56,6 +56,7 @@ impl Tiers {
         let host = |limit| {
             Device::builder(HostMemory::of(backend)?)
                 .held_within(&Budget::new("host tier", limit)?)
+                .record(crate::Recording::off())
                 .build()
         };
         Ok(Self {
