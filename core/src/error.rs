@@ -78,6 +78,8 @@ pub enum Error {
     LengthMismatch { to_bytes: u64, from_bytes: u64 },
     /// The call can't be made on a stream that is being captured.
     Capturing,
+    /// Host code that a stream ran panicked. The stream went on with its later work.
+    TaskPanicked,
     /// The backend lacks the named capability.
     Unsupported(&'static str),
     /// The backend failed, for a reason other than being full.
@@ -225,6 +227,7 @@ impl fmt::Display for Error {
                 "a copy of {from_bytes} bytes can't fill a destination of {to_bytes}"
             ),
             Self::Capturing => f.write_str("the stream is being captured into a graph"),
+            Self::TaskPanicked => f.write_str("a task that was queued on a stream panicked"),
             Self::Unsupported(what) => write!(f, "the backend does not support {what}"),
             Self::Backend(error) => error.fmt(f),
         }

@@ -63,9 +63,11 @@ impl Device {
     /// Blocks until all work queued on the device has ended.
     ///
     /// # Errors
-    /// The backend's.
+    /// The backend's, or [`Error::TaskPanicked`] once the work has ended.
     pub fn synchronize(&self) -> Result<(), Error> {
-        self.shared().synchronize()
+        let fences = self.fences_from(0);
+        self.shared().synchronize()?;
+        self.report_panics(&fences)
     }
 
     /// Gives idle memory back to the backend until at most `target_bytes` are
@@ -113,6 +115,7 @@ impl Shared {
         let Some(streams) = self.backend.streams() else {
             return Ok(());
         };
+        crate::task::refuse_in_task()?;
         let close = |line: &Arc<Line>| (line.clone(), line.advance());
         let closed: Vec<_> = self
             .central

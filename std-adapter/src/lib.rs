@@ -27,6 +27,7 @@ mod cache;
 mod central;
 mod detour;
 mod device;
+mod event;
 mod host_memory;
 mod line;
 mod lines;
@@ -38,7 +39,9 @@ mod sparse;
 mod spill;
 mod stats;
 mod stream;
+mod stream_list;
 mod sync;
+mod task;
 mod transfer;
 mod uses;
 mod view;
@@ -46,6 +49,7 @@ mod view;
 pub use buffer::Buffer;
 pub use builder::DeviceBuilder;
 pub use device::Device;
+pub use event::Event;
 pub use host_memory::Plain;
 pub use record::Recording;
 pub use request::Request;
@@ -62,7 +66,7 @@ pub use view::{View, ViewMut};
 
 /// Placements, pools and the backend traits, for use without streams or `std`.
 pub use stowmem_core as core;
-pub use stowmem_core::backend::RawStream;
+pub use stowmem_core::backend::{EventKind, RawEvent, RawStream};
 pub use stowmem_core::{Backend, Error, GIB, KIB, Limit, MIB, Rejected};
 /// The CUDA backend.
 #[cfg(feature = "cuda")]

@@ -11,6 +11,7 @@
 
 use crate::device::AnyBackend;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
+use crate::task::{Panics, refuse_in_task};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use stowmem_core::backend::{EventKind, RawEvent, RawStream, Streams};
@@ -22,6 +23,7 @@ const MAX_EVENTS: usize = 64;
 pub(crate) struct Line {
     pub timeline: Timeline,
     pub backend: AnyBackend,
+    pub panics: Panics,
     /// Relaxed: the backend orders a record against queued work, and with it the
     /// increment before the one against the load after the other.
     open: AtomicU64,
@@ -49,6 +51,7 @@ impl Line {
         Self {
             timeline,
             backend,
+            panics: Panics::default(),
             open: AtomicU64::new(if ordered { finished + 1 } else { 0 }),
             ended: AtomicBool::new(false),
             finished: AtomicU64::new(finished),
@@ -90,10 +93,19 @@ impl Line {
         }
     }
 
-    /// Says that `last_epoch` covers all the work that this line will ever have.
-    pub fn end(&self, last_epoch: u64) {
-        self.open.store(last_epoch, Ordering::Relaxed);
+    /// Says that the line gets no more work, and that its stream may not be touched
+    /// after this. With no last event, its work is waited for with the whole device.
+    pub fn end(&self) {
+        let mut events = self.events.lock();
+        let last = self.backend.streams().and_then(|streams| {
+            let recorded = self.event_for(&mut events, streams, self.open_epoch(), None);
+            recorded.ok().flatten()
+        });
         self.ended.store(true, Ordering::Release);
+        events.handle = None;
+        if let Some((covered, _)) = last.and(events.in_flight.back_mut()) {
+            *covered = self.open_epoch();
+        }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -218,7 +230,12 @@ impl Line {
         let Some(streams) = self.backend.streams() else {
             return Ok(true);
         };
+        if self.has_finished(epoch) {
+            return Ok(true);
+        }
+        refuse_in_task()?;
         let mut events = self.events.lock();
+        // Its event may have been retired meanwhile.
         if self.has_finished(epoch) {
             return Ok(true);
         }

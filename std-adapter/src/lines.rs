@@ -32,6 +32,10 @@ pub(crate) struct Lines {
     pub slots: Vec<Slot>,
     /// The timelines of the caller's streams, by the backend's id.
     pub by_id: AddressMap<usize>,
+    /// How many streams there have been.
+    pub enrolled: u64,
+    /// Whether a task panicked, unreported, on a stream whose timeline another has now.
+    pub panics_of_gone_streams: bool,
     rounds: u64,
 }
 
@@ -41,11 +45,10 @@ impl Lines {
         let is_done = |slot: &Slot| slot.line.has_ended() && Fence::now(&slot.line).is_finished();
         if let Some(index) = self.slots.iter().position(is_done) {
             let slot = &mut self.slots[index];
-            slot.line = Arc::new(Line::new(
-                backend.clone(),
-                slot.line.timeline,
-                slot.line.open_epoch(),
-            ));
+            let line = Line::new(backend.clone(), slot.line.timeline, slot.line.open_epoch());
+            // A panic that nobody has heard of yet is still reported.
+            self.panics_of_gone_streams |= slot.line.panics.report().is_err();
+            slot.line = Arc::new(line);
             slot.follows.clear();
             return Ok(Some(index));
         }
@@ -78,7 +81,7 @@ impl Lines {
             let slot = &slots[index];
             let kept = slot.stream.strong_count() > 0;
             if !kept {
-                slot.line.end(slot.line.open_epoch());
+                slot.line.end();
             }
             kept
         });

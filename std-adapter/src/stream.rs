@@ -30,6 +30,8 @@ pub(crate) struct StreamInner {
     pub detours: Detours,
     pub origin: Origin,
     raw: RawStream,
+    id: u64,
+    priority: i32,
     /// What keeps a stream of the caller's alive, if they adopted it.
     owner: OnceLock<Owner>,
     /// `None` for the default stream, which stands for the device itself.
@@ -68,7 +70,7 @@ impl Device {
         let raw = streams.map_or(Ok(RawStream::DEFAULT), |streams| {
             streams.create_stream(priority)
         })?;
-        self.enrol(raw, Origin::Ours).inspect_err(|_| {
+        self.enrol(raw, Origin::Ours, priority).inspect_err(|_| {
             // SAFETY: it was just made, and nobody else has it. The first error is the one to report.
             let _ = streams.map(|streams| unsafe { streams.destroy_stream(raw) });
         })
@@ -95,7 +97,7 @@ impl Device {
         // SAFETY: the caller promises a live handle.
         match unsafe { streams.status(raw) }? {
             StreamStatus::Running(0) => Ok(self.0.clone()),
-            StreamStatus::Running(id) => self.enrol(raw, Origin::Foreign { id }),
+            StreamStatus::Running(id) => self.enrol(raw, Origin::Foreign { id }, 0),
             _ => Err(Error::Capturing),
         }
     }
@@ -126,7 +128,7 @@ impl Device {
     }
 
     /// Gives a stream its timeline: the one that it had before, if it is the caller's.
-    fn enrol(&self, raw: RawStream, origin: Origin) -> Result<Stream, Error> {
+    fn enrol(&self, raw: RawStream, origin: Origin, priority: i32) -> Result<Stream, Error> {
         let shared = &self.0.0.shared;
         let id = if let Origin::Foreign { id } = origin {
             Some(id)
@@ -148,6 +150,7 @@ impl Device {
             };
             if let Some(index) = index {
                 lines.by_id.extend(id.map(|id| (id, index)));
+                lines.enrolled += 1;
                 let slot = &mut lines.slots[index];
                 slot.line.set_handle(id.is_none().then_some(raw));
                 return Ok(Stream::on(
@@ -155,6 +158,7 @@ impl Device {
                     shared.clone(),
                     raw,
                     origin,
+                    (lines.enrolled, priority),
                     Some(self.clone()),
                 ));
             }
@@ -177,6 +181,7 @@ impl Stream {
             shared.clone(),
             RawStream::DEFAULT,
             Origin::Default,
+            (0, 0),
             None,
         ))
     }
@@ -186,6 +191,7 @@ impl Stream {
         shared: Arc<Shared>,
         raw: RawStream,
         origin: Origin,
+        (id, priority): (u64, i32),
         device: Option<Device>,
     ) -> Self {
         let mut detours = Detour::empty();
@@ -199,6 +205,8 @@ impl Stream {
             detours: Detours::new(detours),
             origin,
             raw,
+            id,
+            priority,
             owner: OnceLock::new(),
             device,
         });
@@ -212,6 +220,21 @@ impl Stream {
         self.0.raw
     }
 
+    /// A number that no other stream of the device ever has. The default stream's is 0.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// The priority that it was made with; 0 if the caller made it.
+    pub fn priority(&self) -> i32 {
+        self.0.priority
+    }
+
+    /// Whether its owner may destroy it at any time.
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(self.0.origin, Origin::Foreign { .. }) && self.0.owner.get().is_none()
+    }
+
     /// The stream's device.
     pub fn device(&self) -> Device {
         self.0
@@ -223,9 +246,15 @@ impl Stream {
     /// Blocks until all work queued on the stream has ended.
     ///
     /// # Errors
-    /// The backend's.
+    /// The backend's, or [`Error::TaskPanicked`] once the work has ended.
     pub fn synchronize(&self) -> Result<(), Error> {
-        self.enter()?;
+        self.wait_until_idle()?;
+        self.line().panics.report()
+    }
+
+    pub(crate) fn wait_until_idle(&self) -> Result<(), Error> {
+        crate::task::refuse_in_task()?;
+        self.enter_uncaptured()?;
         let Some(streams) = self.backend().streams() else {
             return Ok(());
         };
@@ -255,6 +284,18 @@ impl Stream {
         }
     }
 
+    /// Starts a call that can't be captured, whoever's the stream is.
+    pub(crate) fn enter_uncaptured(&self) -> Result<(), Error> {
+        let (Origin::Ours, Some(streams)) = (self.0.origin, self.backend().streams()) else {
+            return self.enter();
+        };
+        // SAFETY: the stream is ours, and alive.
+        match unsafe { streams.status(self.raw()) }? {
+            StreamStatus::Running(_) => Ok(()),
+            _ => Err(Error::Capturing),
+        }
+    }
+
     /// Makes this stream's later work come after `fence`: by a wait on the device
     /// where that is possible, or else by blocking.
     pub(crate) fn order_after(&self, fence: &Fence) -> Result<(), Error> {
@@ -272,7 +313,7 @@ impl Stream {
         self.shared().wait(fence, None)
     }
 
-    fn shares_events_with(&self, other: &AnyBackend) -> Option<&dyn Streams> {
+    pub(crate) fn shares_events_with(&self, other: &AnyBackend) -> Option<&dyn Streams> {
         self.backend()
             .streams()
             .filter(|_| Arc::ptr_eq(self.backend(), other))
@@ -321,14 +362,12 @@ impl Drop for StreamInner {
         if slot.stream.strong_count() > 0 {
             return;
         }
-        // With no last event, its work is waited for with the whole device.
-        let last_epoch = self
-            .line
-            .close(None)
-            .unwrap_or_else(|_| self.line.open_epoch());
-        self.line.set_handle(None);
-        if ours {
-            self.line.end(last_epoch);
+        if !ours {
+            // With no last event, its work is waited for with the whole device.
+            let _ = self.line.close(None);
+            self.line.set_handle(None);
+        } else {
+            self.line.end();
             central.drain_cache(index);
             drop(central);
             // SAFETY: the stream is ours, and its line no longer touches it. A drop has nobody to report to.

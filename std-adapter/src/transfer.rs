@@ -148,7 +148,7 @@ impl Stream {
         self.require_own(from.uses)?;
         let mut address = self.reads(from)?;
         if self.backend().host_access().is_some() {
-            self.synchronize()?;
+            self.wait_until_idle()?;
             return from.as_slice().map(|bytes| to.copy_from_slice(bytes));
         }
         for piece in to.chunks_mut(STAGING_BYTES) {
@@ -172,7 +172,7 @@ impl Stream {
     ) -> Result<Vec<u8>, Error> {
         copy(self.copies()?, staging.as_mut_ptr())?;
         let staging = ManuallyDrop::new(staging);
-        self.synchronize()?;
+        self.wait_until_idle()?;
         Ok(ManuallyDrop::into_inner(staging))
     }
 

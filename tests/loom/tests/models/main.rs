@@ -1,0 +1,4 @@
+//! loom models of the shipped code. `docs/loom.md` says how to run them.
+#![cfg(loom)]
+
+mod streams;
