@@ -2,6 +2,9 @@
 
 use std::hash::{BuildHasherDefault, Hasher};
 
+/// 2⁶⁴ over the golden ratio.
+pub(crate) const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+
 pub(crate) type AddressMap<V> = hashbrown::HashMap<u64, V, BuildHasherDefault<AddressHasher>>;
 
 /// One folded multiplication. Addresses are ours, so nobody can pick colliding
@@ -12,7 +15,7 @@ pub(crate) struct AddressHasher(u64);
 impl Hasher for AddressHasher {
     #[inline]
     fn write_u64(&mut self, address: u64) {
-        let product = u128::from(address ^ self.0) * 0x9e37_79b9_7f4a_7c15;
+        let product = u128::from(address ^ self.0) * u128::from(MULTIPLIER);
         self.0 = product as u64 ^ (product >> 64) as u64;
     }
 

@@ -4,7 +4,7 @@ use crate::central::Central;
 use crate::device::{AnyBackend, Shared};
 use crate::shortage::Handler;
 use crate::spill::{SpillSettings, Tiers};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, QuickMutex};
 use crate::{Budget, Device, Error, Limit, Recording, Shortage, Stream};
 use std::fmt;
 use std::sync::Arc;
@@ -105,7 +105,7 @@ impl DeviceBuilder {
             .map_or_else(Recording::from_environment, Ok)?;
         let pool = Pool::with_budgets(self.heap, self.backend.clone(), Budgets::held(held.clone()));
         let shared = Shared {
-            central: Mutex::new(Central::new(pool)),
+            central: QuickMutex::new(Central::new(pool)),
             tiers: Tiers::new(&self.backend, self.spill)?,
             backend: self.backend,
             held,

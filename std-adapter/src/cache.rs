@@ -5,8 +5,7 @@
 //! C2. Blocks leave for the pool only under the device's lock, so a request that
 //!     has drained every cache has seen every free block.
 
-use crate::address_map::AddressMap;
-use crate::raw::RawEntry;
+use crate::raw_table::RawTable;
 use stowmem_core::{Block, KIB, MIB};
 
 /// What every buffer's address and charge are multiples of.
@@ -47,7 +46,7 @@ const CLASS_OF: [u8; (MAX_CACHED / GRANULE) as usize] = {
 
 impl Class {
     /// The class for `len` bytes, unless that is none or too many.
-    #[inline]
+    #[inline(always)]
     pub fn of(len: u64) -> Option<Self> {
         CLASS_OF
             .get(usize::try_from(len.wrapping_sub(1) / GRANULE).ok()?)
@@ -58,7 +57,7 @@ impl Class {
         class_size(self.0.into())
     }
 
-    #[inline]
+    #[inline(always)]
     fn index(self) -> usize {
         usize::from(self.0) % CLASSES
     }
@@ -75,7 +74,7 @@ pub(crate) struct Cache {
     pub padding_bytes: u64,
     pub hits: u64,
     /// Small blocks that are out by address alone.
-    pub raw: AddressMap<RawEntry>,
+    pub raw: RawTable<512>,
     idle: [Vec<Block>; CLASSES],
 }
 
@@ -86,14 +85,14 @@ impl Default for Cache {
             epoch: 0,
             padding_bytes: 0,
             hits: 0,
-            raw: AddressMap::default(),
+            raw: RawTable::default(),
             idle: [const { Vec::new() }; CLASSES],
         }
     }
 }
 
 impl Cache {
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, class: Class, len: u64) -> Option<Block> {
         let block = self.idle[class.index()].pop()?;
         self.idle_bytes -= block.size();
@@ -102,18 +101,18 @@ impl Cache {
         Some(block)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn note_out(&mut self, block: &Block, len: u64) {
         self.padding_bytes = self.padding_bytes.wrapping_add(block.size() - len);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn note_back(&mut self, block: &Block, len: u64) {
         self.padding_bytes = self.padding_bytes.wrapping_sub(block.size() - len);
     }
 
     /// Keeps a block whose work `epoch` covers, or hands it back if the cache is full.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, class: Class, block: Block, len: u64, epoch: u64) -> Result<(), Block> {
         self.note_back(&block, len);
         if self.idle_bytes + block.size() > CAPACITY {

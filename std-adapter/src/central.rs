@@ -1,11 +1,10 @@
 //! What a device's streams share, under its one lock: the pool, the timelines,
 //! and the blocks that several streams have yet to finish with.
 
-use crate::address_map::AddressMap;
 use crate::device::AnyBackend;
 use crate::line::Fence;
 use crate::lines::Lines;
-use crate::raw::RawEntry;
+use crate::raw_table::RawTable;
 use crate::sparse::Leaving;
 use crate::stream::Stream;
 use crate::sync::StdLock;
@@ -26,7 +25,7 @@ pub(crate) struct Central {
     pub pool: ManuallyDrop<DevicePool>,
     pub lines: Lines,
     /// Large blocks that are out by address alone.
-    pub raw: AddressMap<RawEntry>,
+    pub raw: RawTable<4096>,
     pub deferred: Vec<Deferred>,
     pub leaving: Leaving,
 }
@@ -44,7 +43,7 @@ impl Central {
         Self {
             pool: ManuallyDrop::new(pool),
             lines: Lines::default(),
-            raw: AddressMap::default(),
+            raw: RawTable::default(),
             deferred: Vec::new(),
             leaving: Leaving::default(),
         }
@@ -152,7 +151,11 @@ impl Central {
     }
 
     pub fn alloc(&mut self, caller: &Stream, request: Request<'_>) -> Result<Block, Error> {
-        self.serve(caller, |pool, progress| pool.alloc_with(request, progress))
+        let quickly = self.pool.try_alloc(&request);
+        quickly.map_or_else(
+            || self.serve(caller, |pool, progress| pool.alloc_with(request, progress)),
+            Ok,
+        )
     }
 
     /// The work on all freed blocks that is not known to have ended.

@@ -6,7 +6,7 @@ use crate::raw::Parked;
 use crate::record::Recorder;
 use crate::shortage::Handler;
 use crate::spill::Tiers;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, QuickMutex};
 use crate::{Backend, Budget, DeviceBuilder, Error, Stream};
 use std::fmt;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub struct Device(pub(crate) Stream);
 
 /// What every stream of a device refers to.
 pub(crate) struct Shared {
-    pub central: Mutex<Central>,
+    pub central: QuickMutex<Central>,
     pub backend: AnyBackend,
     /// Bounds the bytes held from the backend.
     pub held: Budget,

@@ -8,7 +8,7 @@ use crate::cache::Cache;
 use crate::device::AnyBackend;
 use crate::line::{Fence, Line};
 use crate::stream::{Stream, StreamInner};
-use crate::sync::Mutex;
+use crate::sync::QuickMutex;
 use std::sync::{Arc, Weak};
 use stowmem_core::{Error, Mark, Progress, Timeline};
 
@@ -18,7 +18,7 @@ const MAX_ABANDONED: usize = 256;
 
 pub(crate) struct Slot {
     pub line: Arc<Line>,
-    pub cache: Arc<Mutex<Cache>>,
+    pub cache: Arc<QuickMutex<Cache>>,
     pub stream: Weak<StreamInner>,
     /// Counts down with each free, to the next event.
     pub credit: i64,

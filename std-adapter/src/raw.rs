@@ -6,45 +6,14 @@
 
 use crate::address_map::AddressMap;
 use crate::buffer::Memory;
-use crate::cache::Class;
 use crate::detour::Detour;
 use crate::device::Shared;
 use crate::line::{Fence, Line};
 use crate::{Buffer, Device, Error, Request, Stream};
 use std::sync::Arc;
-use stowmem_core::{Block, Timeline};
 
 /// Buffers in raw form. Each keeps its device alive until it is taken back.
 pub(crate) type Parked = AddressMap<Buffer>;
-
-pub(crate) struct RawEntry {
-    block: Block,
-    /// The bytes by which the block is longer than was asked.
-    padding: u32,
-    timeline: Timeline,
-    class: Option<Class>,
-}
-
-impl RawEntry {
-    #[inline]
-    fn new(Memory { block, len, class }: Memory, timeline: Timeline) -> Self {
-        Self {
-            padding: (block.size() - len) as u32,
-            block,
-            timeline,
-            class,
-        }
-    }
-
-    #[inline]
-    fn into_memory(self) -> Memory {
-        Memory {
-            len: self.block.size() - u64::from(self.padding),
-            block: self.block,
-            class: self.class,
-        }
-    }
-}
 
 impl Buffer {
     /// Gives up the buffer for its address. The memory, its charge and its device
@@ -82,10 +51,10 @@ impl Shared {
     fn take_entry(&self, address: u64) -> Result<(Memory, Arc<Line>), Error> {
         let central = &mut *self.central.lock();
         let slots = &central.lines.slots;
-        let entry = central.raw.remove(&address).or_else(|| {
+        let entry = central.raw.remove(address).or_else(|| {
             slots
                 .iter()
-                .find_map(|slot| slot.cache.lock().raw.remove(&address))
+                .find_map(|slot| slot.cache.lock().raw.remove(address))
         });
         let entry = entry.ok_or(Error::UnknownAddress { address })?;
         let line = slots[entry.timeline.index()].line.clone();
@@ -100,58 +69,40 @@ impl Stream {
     ///
     /// # Errors
     /// As [`Stream::alloc`].
-    #[inline]
+    #[inline(always)]
     pub fn alloc_raw<'r>(&self, request: impl Into<Request<'r>>) -> Result<u64, Error> {
         let request = request.into();
-        if !request.is_bare()
-            || !request.takes_any_block()
-            || !Detour::FOREIGN.contains(self.0.detours.get())
-        {
-            return self.alloc(request).map(Buffer::into_raw);
+        let detours = self.0.detours.get();
+        if !request.is_bare() || !request.takes_any_block() || !Detour::FOREIGN.contains(detours) {
+            return self.alloc_parked(request);
         }
-        self.enter()?;
-        let (len, timeline) = (request.len(), self.timeline());
-        if let Some(class) = Class::of(len) {
-            let cache = &mut *self.0.cache.lock();
-            if let Some(block) = cache.take(class, len) {
-                return Ok(list(
-                    &mut cache.raw,
-                    Memory {
-                        block,
-                        len,
-                        class: Some(class),
-                    },
-                    timeline,
-                ));
-            }
-        } else {
-            let central = &mut *self.shared().central.lock();
-            if let Some(block) = central.pool.try_alloc(&request.block.on(timeline)) {
-                return Ok(list(
-                    &mut central.raw,
-                    Memory {
-                        block,
-                        len,
-                        class: None,
-                    },
-                    timeline,
-                ));
-            }
+        if !detours.is_empty() {
+            self.enter()?;
         }
-        self.alloc_raw_slowly(&request)
+        match self.alloc_quickly(request.len()) {
+            Some(address) => Ok(address),
+            None => self.alloc_raw_slowly(request),
+        }
     }
 
     #[cold]
     #[inline(never)]
-    fn alloc_raw_slowly(&self, request: &Request<'_>) -> Result<u64, Error> {
-        let memory = self.take(request)?;
+    fn alloc_parked(&self, request: Request<'_>) -> Result<u64, Error> {
+        self.alloc(request).map(Buffer::into_raw)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn alloc_raw_slowly(&self, request: Request<'_>) -> Result<u64, Error> {
+        let memory = self.take(&request)?;
         Ok(match memory.class {
-            Some(_) => list(&mut self.0.cache.lock().raw, memory, self.timeline()),
-            None => list(
-                &mut self.shared().central.lock().raw,
-                memory,
-                self.timeline(),
-            ),
+            Some(_) => self.0.cache.lock().raw.insert(memory, self.timeline()),
+            None => self
+                .shared()
+                .central
+                .lock()
+                .raw
+                .insert(memory, self.timeline()),
         })
     }
 
@@ -165,43 +116,22 @@ impl Stream {
     /// # Errors
     /// [`Error::UnknownAddress`] if it is not out, or [`Error::StaleHandle`] if this
     /// stream's handle names another by now. Nothing is changed.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free_raw(&self, address: u64, len: u64) -> Result<(), Error> {
-        let passed = match self.enter() {
-            Ok(()) => true,
-            Err(Error::StaleHandle) => return Err(Error::StaleHandle),
-            Err(_) => false,
-        };
-        let mark = self.line().mark();
-        if Class::of(len).is_some() {
-            let mut cache = self.0.cache.lock();
-            if let Some(entry) = cache.raw.remove(&address) {
-                let Memory { block, len, class } = entry.into_memory();
-                let kept = match class {
-                    Some(class) => cache.put(class, block, len, mark.epoch()),
-                    None => Err(block),
-                };
-                drop(cache);
-                if let Err(block) = kept {
-                    self.overflow(block, passed);
-                }
-                return Ok(());
-            }
-        } else {
-            let mut central = self.shared().central.lock();
-            if let hashbrown::hash_map::Entry::Occupied(entry) = central.raw.entry(address)
-                && (entry.get().timeline, entry.get().class) == (mark.timeline(), None)
-            {
-                let block = entry.remove().block;
-                let due = central.put_and_count(block, mark);
-                drop(central);
-                if due {
-                    self.record_event(passed);
-                }
-                return Ok(());
-            }
+        let passed = self.0.detours.get().is_empty() || self.may_touch()?;
+        if self.free_quickly(address, len, passed) {
+            return Ok(());
         }
         self.free_raw_slowly(address, passed)
+    }
+
+    /// Whether a free may record an event on the stream. If not, it frees all the same.
+    #[inline]
+    fn may_touch(&self) -> Result<bool, Error> {
+        match self.enter() {
+            Err(Error::StaleHandle) => Err(Error::StaleHandle),
+            entered => Ok(entered.is_ok()),
+        }
     }
 
     #[cold]
@@ -260,17 +190,13 @@ impl Stream {
         match home.order_after(&Fence::now(&line)) {
             Ok(()) => Ok(Buffer::new(home, Some(memory), None)),
             Err(error) => {
-                list(&mut self.shared().central.lock().raw, memory, line.timeline);
+                self.shared()
+                    .central
+                    .lock()
+                    .raw
+                    .insert(memory, line.timeline);
                 Err(error)
             }
         }
     }
-}
-
-#[inline]
-fn list(table: &mut AddressMap<RawEntry>, memory: Memory, timeline: Timeline) -> u64 {
-    let address = memory.block.address();
-    // SAFETY: a live block's address is in no table.
-    unsafe { table.insert_unique_unchecked(address, RawEntry::new(memory, timeline)) };
-    address
 }

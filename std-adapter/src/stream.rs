@@ -5,7 +5,7 @@ use crate::detour::{Detour, Detours};
 use crate::device::{AnyBackend, Shared};
 use crate::line::{Fence, Line};
 use crate::lines::Slot;
-use crate::sync::Mutex;
+use crate::sync::QuickMutex;
 use crate::{Device, Error, RawStream};
 use std::any::Any;
 use std::fmt;
@@ -26,7 +26,7 @@ pub struct Stream(pub(crate) Arc<StreamInner>);
 pub(crate) struct StreamInner {
     pub shared: Arc<Shared>,
     pub line: Arc<Line>,
-    pub cache: Arc<Mutex<Cache>>,
+    pub cache: Arc<QuickMutex<Cache>>,
     pub detours: Detours,
     pub origin: Origin,
     raw: RawStream,

@@ -95,3 +95,45 @@ unsafe impl stowmem_core::Lock for StdLock {
         section()
     }
 }
+
+/// The mutex of the fast paths: one atomic exchange to lock and a plain store to
+/// unlock, where std's takes two exchanges. So nobody wakes a waiter. It spins
+/// briefly, then yields, then naps, since the holder may be inside the driver.
+#[cfg(not(loom))]
+#[derive(Debug, Default)]
+pub(crate) struct QuickMutex<T>(spin::mutex::SpinMutex<T>);
+
+#[cfg(loom)]
+pub(crate) type QuickMutex<T> = Mutex<T>;
+
+#[cfg(not(loom))]
+impl<T> QuickMutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(spin::mutex::SpinMutex::new(value))
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> spin::mutex::SpinMutexGuard<'_, T> {
+        let mut tries = 0;
+        loop {
+            if let Some(guard) = self.0.try_lock() {
+                return guard;
+            }
+            tries = self.wait(tries);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wait(&self, mut tries: u32) -> u32 {
+        while self.0.is_locked() {
+            tries = tries.saturating_add(1);
+            match tries {
+                ..32 => std::hint::spin_loop(),
+                32..40 => std::thread::yield_now(),
+                _ => std::thread::sleep(std::time::Duration::from_micros(50)),
+            }
+        }
+        tries
+    }
+}

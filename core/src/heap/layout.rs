@@ -99,7 +99,8 @@ impl<S: Storage> Layout<S> {
         let lists = links.lanes.get(lane)?;
         let mut bin = bin_of(size, links.granule_log2);
         let mut id = lists.heads[bin];
-        if links.nodes[id as usize].size < size {
+        if links.node(id).size < size {
+            let lists = &links.lanes[lane];
             bin = lists.above(bin)?;
             id = lists.heads[bin % BINS];
         }

@@ -1,5 +1,10 @@
 //! List surgery on nodes and lanes, over plain slices so that their bounds stay in registers.
 
+#![allow(
+    unsafe_code,
+    reason = "bounds checks on nodes and lanes cost a fifth of the heap's time"
+)]
+
 use super::bins::{BINS, Lane, bin_of};
 use super::node::{HEAD, Id, Node, Word};
 
@@ -18,13 +23,24 @@ pub(super) struct Links<'a> {
 impl Links<'_> {
     #[inline(always)]
     pub fn node(&mut self, id: Id) -> &mut Node {
-        &mut self.nodes[id as usize]
+        debug_assert!((id as usize) < self.nodes.len());
+        // SAFETY: the table never shrinks, and every id is one that it gave out: kept in a
+        // node, a list or a fence, or a block's that `Layout::node_of` has checked.
+        unsafe { self.nodes.get_unchecked_mut(id as usize) }
+    }
+
+    #[inline(always)]
+    fn lane(&mut self, lane: usize) -> &mut Lane {
+        debug_assert!(lane < self.lanes.len());
+        // SAFETY: the table never shrinks, and has the first timeline's lanes, `ASIDE` among
+        // them, before there are nodes. Any other index was checked when its list was entered.
+        unsafe { self.lanes.get_unchecked_mut(lane) }
     }
 
     /// Puts a vacant node first in `bin` of `lane`.
     #[inline(always)]
     pub fn push(&mut self, id: Id, lane: usize, bin: usize) {
-        let lists = &mut self.lanes[lane];
+        let lists = self.lane(lane);
         let next = core::mem::replace(&mut lists.heads[bin % BINS], id);
         lists.set(bin);
         self.node(next).prev = id;
@@ -36,7 +52,7 @@ impl Links<'_> {
     /// Removes the first node of a list, whose second is `next`.
     #[inline(always)]
     pub fn pop(&mut self, lane: usize, bin: usize, next: Id) {
-        let lists = &mut self.lanes[lane];
+        let lists = self.lane(lane);
         lists.heads[bin % BINS] = next;
         lists.clear_if(bin, next == 0);
         self.node(next).prev = HEAD | (lane * BINS + bin) as u32;

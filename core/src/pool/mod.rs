@@ -134,7 +134,9 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         let block = match self.limits.on_handed_out() {
             None => self.placement.take(request, size, tag),
             Some(budget) => {
-                (budget.cell()).charge_if(size, || self.placement.take(request, size, tag))
+                // Copies go into the closure, so that the other arm keeps its values in registers.
+                let (placement, request) = (&mut self.placement, *request);
+                (budget.cell()).charge_if(size, move || placement.take(&request, size, tag))
             }
         }?;
         self.note_out(request.size(), size, 1, tag);
