@@ -82,7 +82,7 @@ impl Conf {
 
     pub fn open(mut self, ordinal: i32) -> Result<stowmem_device, Failure> {
         self.options.ordinal = ordinal;
-        // SAFETY: no setting names a budget, so both are null.
+        // SAFETY: no setting gives a pointer, so all are null.
         unsafe { self.options.open() }
     }
 }

@@ -2,7 +2,9 @@
 
 use crate::args::{Growable, give, give_handle, known_flags, read, required};
 use crate::budget::{limit_of, stowmem_budget};
+use crate::record::recording_of;
 use crate::status::{Failure, guard, stowmem_status};
+use std::ffi::c_char;
 use stowmem::Device;
 use stowmem::cuda::{Cuda, Source};
 use stowmem::host::Host;
@@ -49,6 +51,11 @@ pub struct stowmem_device_options {
     pub held_within: *const stowmem_budget,
     /// Is charged for every allocation. A request's own budget must be nested in it.
     pub budget: *const stowmem_budget,
+    /// The file to record every event in. With `log_latest`, it is written only when a
+    /// request fails. With neither, `STOWMEM_LOG` and `STOWMEM_LOG_LATEST` decide.
+    pub log_path: *const c_char,
+    /// How many of the latest events to keep in memory.
+    pub log_latest: usize,
 }
 
 // SAFETY: it is numbers and raw pointers in whole words, after its size.
@@ -67,7 +74,7 @@ impl stowmem_device_options {
     }
 
     /// # Safety
-    /// The budgets are null or valid.
+    /// The pointers are null or valid.
     pub(crate) unsafe fn open(&self) -> Result<stowmem_device, Failure> {
         let known = STOWMEM_WAIT_ONLY_WHEN_FULL | STOWMEM_EXACT_SLACK;
         known_flags(self.flags.into(), known.into())?;
@@ -92,6 +99,10 @@ impl stowmem_device_options {
         }
         if let Some(budget) = budget {
             builder = builder.budget(&budget.0);
+        }
+        // SAFETY: the caller's promise.
+        if let Some(recording) = unsafe { recording_of(self.log_path, self.log_latest) } {
+            builder = builder.record(recording);
         }
         Ok(stowmem_device {
             device: builder.build()?,

@@ -16,6 +16,7 @@ mod conf;
 mod device;
 mod memory;
 mod plugin;
+mod record;
 mod stats;
 mod status;
 mod stream;

@@ -1,0 +1,73 @@
+#!/bin/bash
+# run.sh c|rmm|torch...: builds those programs against libstowmem_c, and runs them on the stand-in driver.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+root=$PWD tests=$PWD/tests/embed capi=$PWD/std-adapter/capi built=$PWD/target/debug out=$PWD/target/embed
+cargo build --quiet -p stowmem-capi -p stowmem-standin
+mkdir -p "$out" target/peers
+ln -sf "$built/libstowmem_c.so" "$out"
+ln -sf "$built/deps/libstowmem_standin.so" "$out/libcuda.so"
+export LD_LIBRARY_PATH=$out:$root/target/peers/torch/lib STANDIN_DEVICE_BYTES=$((64 << 20))
+unset STOWMEM_CONF STOWMEM_LOG STOWMEM_LOG_LATEST
+
+# fails STATUS WORDS COMMAND...: the command exits with STATUS, and WORDS are on its standard error.
+fails() {
+  local status=0
+  "${@:3}" 2>"$out/stderr" || status=$?
+  if [ "$status" != "$1" ] || ! grep -qF -- "$2" "$out/stderr"; then
+    echo "expected status $1 and '$2' from ${*:3}, but got $status and:" | cat - "$out/stderr" >&2
+    exit 1
+  fi
+}
+
+test_c() {
+  cd "$out"
+  local cc=("${CC:-gcc}" -std=c99 -g -Wall -Wextra -Werror -I"$capi/include")
+  local checked=("-fsanitize=address,undefined" -fno-sanitize-recover=all)
+  "${cc[@]}" -pedantic "$capi/examples/budgets.c" -o "$out/shared" -L"$out" -lstowmem_c
+  "${cc[@]}" "${checked[@]}" "$capi/examples/budgets.c" -o "$out/static" "$built/libstowmem_c.a" -lm
+  for program in shared static; do
+    for backend in host cuda; do
+      "$out/$program" $backend >"$out/stdout"
+      grep -q 'refused: over the limit of budget "tenant"' "$out/stdout"
+      grep -q '^held 0 bytes' "$out/stdout"
+    done
+  done
+
+  "${cc[@]}" "${checked[@]}" "$tests/api.c" -o "$out/api" -L"$out" -lstowmem_c -pthread
+  fails 0 "stowmem: no live block starts at" env STOWMEM_CONF=limit=8MiB "$out/api"
+  fails 1 'STOWMEM_CONF: in "limit=lots", expected a size' env STOWMEM_CONF=limit=lots "$out/api" malloc
+}
+
+# Enters the directory of the wheels, and builds a CUDA runtime that calls the stand-in driver.
+with_wheels() {
+  cd "$root/target/peers"
+  . "$root/tests/peers/wheels.sh"
+  # shellcheck disable=SC2206
+  cxx=("${CXX:-g++}" -std=c++17 -Wall -Werror $cuda -I"$capi/include")
+  link=(-L"$out" -lstowmem_c -lcuda "$out/$cudart" -pthread)
+  # shellcheck disable=SC2086
+  "${CC:-gcc}" -Wall -Werror -fPIC -shared $cuda "$tests/runtime.c" -o "$out/$cudart" \
+    -L"$out" -lcuda -Wl,-soname,"$cudart",--default-symver
+}
+
+test_rmm() {
+  with_wheels
+  # shellcheck disable=SC2086
+  "${cxx[@]}" -DNDEBUG $rmm "$tests/rmm.cpp" -o "$out/rmm" "${link[@]}"
+  "$out/rmm"
+}
+
+test_torch() {
+  with_wheels
+  CXXFLAGS=-Werror "$capi/pytorch/build.sh" torch nvidia/cu13/include "$out"
+  "${cxx[@]}" -isystem torch/include "$tests/torch.cpp" -o "$out/torch" \
+    -Ltorch/lib -lc10_cuda -lc10 -lstowmem_torch -Wl,--allow-shlib-undefined "${link[@]}"
+  "$out/torch"
+  fails 70 Race "$out/torch" without-record-stream
+}
+
+for part in "$@"; do
+  "test_$part"
+  echo "$part: ok"
+done
