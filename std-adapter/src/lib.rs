@@ -25,6 +25,10 @@ mod buffer;
 mod builder;
 mod cache;
 mod central;
+#[cfg(feature = "allocator-api2")]
+mod collections;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
 mod detour;
 mod device;
 mod event;
@@ -50,6 +54,8 @@ mod view;
 
 pub use buffer::Buffer;
 pub use builder::DeviceBuilder;
+#[cfg(feature = "allocator-api2")]
+pub use collections::HostAllocator;
 pub use device::Device;
 pub use event::Event;
 pub use host_memory::Plain;

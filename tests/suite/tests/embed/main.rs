@@ -1,0 +1,4 @@
+//! stowmem under other crates' types.
+
+mod collections;
+mod with_cudarc;
