@@ -1,4 +1,5 @@
 //! stowmem under other crates' types.
 
 mod collections;
+mod own_backend;
 mod with_cudarc;
