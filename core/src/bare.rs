@@ -56,7 +56,9 @@ impl<P: Placement, B: Backend> Bare<P, B> {
         let size = self.placement.size_for(&request)?;
         match self.placement.take(&request, size, 0) {
             Some(block) => Ok(block),
-            None => self.alloc_slowly(request.size(), request.alignment(), size),
+            None => Ok(self
+                .alloc_slowly(request.size(), request.alignment(), size)?
+                .rebuilt()),
         }
     }
 
@@ -84,6 +86,15 @@ impl<P: Placement, B: Backend> Bare<P, B> {
     /// [`Error::StaleHandle`] or [`Error::ForeignHandle`], with the block.
     #[inline(always)]
     pub fn free(&mut self, block: Block) -> Result<(), Rejected<Block>> {
+        match self.placement.put_quickly(&block, Mark::IDLE) {
+            Some(_) => Ok(()),
+            None => self.free_slowly(block.rebuilt()),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_slowly(&mut self, block: Block) -> Result<(), Rejected<Block>> {
         let (placement, mut source) = self.parts();
         match placement.put(&block, Mark::IDLE, &mut source) {
             Ok(_) => Ok(()),

@@ -26,6 +26,31 @@ impl Block {
         self.size
     }
 
+    /// A copy made field by field, for passing to or from a slow path. A plain
+    /// move would put the fast path's block in memory too, where wider loads of it stall.
+    #[inline(always)]
+    pub(crate) fn rebuilt(self) -> Self {
+        let Self {
+            address,
+            size,
+            ticket:
+                Ticket {
+                    owner,
+                    slot,
+                    serial,
+                },
+        } = self;
+        Self {
+            address,
+            size,
+            ticket: Ticket {
+                owner,
+                slot,
+                serial,
+            },
+        }
+    }
+
     /// A form that can be copied, for tables and queues that need that.
     #[inline]
     pub const fn into_raw(self) -> RawBlock {
@@ -57,20 +82,18 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    /// The slot, if the ticket is `owner`'s and `serial_in` says that it is still current.
+    /// Whether it is `owner`'s, and for the block that now has `serial`.
     #[inline(always)]
-    pub fn slot_in(
-        &self,
-        owner: Owner,
-        serial_in: impl FnOnce(usize) -> Option<u64>,
-    ) -> Result<usize, Error> {
-        let slot = self.slot as usize;
-        if self.owner != owner {
-            Err(Error::ForeignHandle)
-        } else if serial_in(slot) != Some(self.serial) {
-            Err(Error::StaleHandle)
+    pub fn matches(&self, owner: Owner, serial: u64) -> bool {
+        self.owner == owner && self.serial == serial
+    }
+
+    /// Why `owner` has no block for it.
+    pub fn fault(&self, owner: Owner) -> Error {
+        if self.owner == owner {
+            Error::StaleHandle
         } else {
-            Ok(slot)
+            Error::ForeignHandle
         }
     }
 }

@@ -43,6 +43,9 @@ pub trait Place {
         progress: &mut dyn Progress,
     ) -> Result<Block, Error>;
 
+    /// The fast path of [`Place::put`], for a block that needs no supply. On `None` nothing has changed.
+    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed>;
+
     /// Takes a block back, once the caller has given up its handle for good if
     /// this succeeds. Fails only for a stale or foreign block.
     fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error>;

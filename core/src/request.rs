@@ -75,6 +75,18 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// A copy made field by field, so that only a slow path pays to put it in memory.
+    #[inline(always)]
+    pub(crate) const fn rebuilt(&self) -> Self {
+        Self {
+            size: self.size,
+            align: self.align,
+            tag: self.tag,
+            timeline: self.timeline,
+            flags: self.flags,
+        }
+    }
+
     /// The bytes asked for.
     #[inline]
     pub const fn size(&self) -> u64 {

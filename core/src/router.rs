@@ -108,6 +108,13 @@ impl<Small: Placement, Large: Placement> Place for Router<Small, Large> {
     }
 
     #[inline(always)]
+    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+        match self.small.put_quickly(block, mark) {
+            None => self.large.put_quickly(block, mark),
+            freed => freed,
+        }
+    }
+
     fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error> {
         match self.small.put(block, mark, supply) {
             Err(Error::ForeignHandle) => self.large.put(block, mark, supply),

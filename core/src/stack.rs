@@ -59,6 +59,8 @@ pub struct StackStats {
 pub struct Stack<S: Storage> {
     entries: S::Blocks<Entry>,
     depth: usize,
+    /// How many of the first `depth` entries have been freed.
+    buried: usize,
     top: u64,
     /// The highest that `top` has been, so that one comparison guards both the peak and the end.
     high: u64,
@@ -84,6 +86,7 @@ impl<S: Storage> Stack<S> {
         Self {
             entries: Table::EMPTY,
             depth: 0,
+            buried: 0,
             top: 0,
             high: 0,
             granule: 256,
@@ -176,9 +179,6 @@ impl<S: Storage> Stack<S> {
             serial: stamp.0,
         };
         (self.depth, self.top) = (self.depth + 1, end);
-        while self.shadows.last().is_some_and(|shadow| shadow.end <= end) {
-            self.shadows.pop();
-        }
         Some(Block {
             address,
             size: end - address,
@@ -186,14 +186,22 @@ impl<S: Storage> Stack<S> {
         })
     }
 
-    /// Lowers the top past the freed blocks that lie there.
+    /// Drops the shadows that a new block, which ends at `end`, takes over.
     #[inline(always)]
+    fn cover(&mut self, end: u64) {
+        while self.shadows.last().is_some_and(|shadow| shadow.end <= end) {
+            self.shadows.pop();
+        }
+    }
+
+    /// Lowers the top past the freed blocks that lie there.
+    #[inline(never)]
     fn collapse(&mut self) {
         while let Some(&Entry { floor, stamp, .. }) = self.entries.get(self.depth.wrapping_sub(1)) {
             if stamp.is_live() || !self.cast_shadow(stamp.mark()) {
                 return;
             }
-            (self.depth, self.top) = (self.depth - 1, floor);
+            (self.depth, self.buried, self.top) = (self.depth - 1, self.buried - 1, floor);
         }
     }
 
@@ -331,19 +339,8 @@ impl<S: Storage> Stack<S> {
         }
         order_after_all(self.marks_below(span.1), request.timeline(), progress)?;
         self.high = self.high.max(span.1);
+        self.cover(span.1);
         Ok(self.push(request, span, tag))
-    }
-
-    #[inline(never)]
-    fn put_overflow(
-        &mut self,
-        block: Block,
-        mark: Mark,
-        supply: &mut dyn Supply,
-    ) -> Result<Freed, Error> {
-        let freed = self.overflow.put(&block, mark, supply)?;
-        self.overflow_bytes -= block.size;
-        Ok(freed)
     }
 }
 
@@ -371,11 +368,14 @@ impl<S: Storage> Place for Stack<S> {
         let span = self
             .span(self.top, request, size)
             .filter(|&(_, end)| end <= self.high)?;
-        if !self
-            .marks_below(span.1)
-            .all(|mark| mark.admits(request.timeline()))
-        {
-            return None;
+        if !self.shadows.is_empty() {
+            let admitted = self
+                .marks_below(span.1)
+                .all(|mark| mark.admits(request.timeline()));
+            if !admitted || self.depth == self.entries.len() {
+                return None;
+            }
+            self.cover(span.1);
         }
         self.push(request, span, tag)
     }
@@ -435,20 +435,35 @@ impl<S: Storage> Place for Stack<S> {
     }
 
     #[inline(always)]
-    fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error> {
-        if block.ticket.owner != self.owner {
-            return self.put_overflow(Block { ..*block }, mark, supply);
-        }
-        let slot = block
-            .ticket
-            .slot_in(self.owner, |slot| Some(self.entries.get(slot)?.stamp.0))?;
-        let entry = &mut self.entries[slot];
+    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+        let slot = block.ticket.slot as usize;
+        let entry = self
+            .entries
+            .get_mut(slot)
+            .filter(|entry| block.ticket.matches(self.owner, entry.stamp.0))?;
         entry.stamp = Stamp::free(mark);
-        let freed = Freed {
-            requested_bytes: entry.requested_bytes,
-            tag: entry.tag,
-        };
-        self.collapse();
+        let (freed, floor) = (
+            Freed {
+                requested_bytes: entry.requested_bytes,
+                tag: entry.tag,
+            },
+            entry.floor,
+        );
+        if slot + 1 == self.depth && self.buried == 0 && self.cast_shadow(mark) {
+            (self.depth, self.top) = (slot, floor);
+        } else {
+            self.buried += 1;
+            self.collapse();
+        }
+        Some(freed)
+    }
+
+    fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error> {
+        if block.ticket.owner == self.owner {
+            return self.put_quickly(block, mark).ok_or(Error::StaleHandle);
+        }
+        let freed = self.overflow.put(block, mark, supply)?;
+        self.overflow_bytes -= block.size;
         Ok(freed)
     }
 
@@ -542,6 +557,8 @@ impl<S: Storage> Place for Stack<S> {
         let settled = entries
             .last()
             .is_none_or(|top| top.stamp.is_live() || !top.stamp.mark().is_idle());
+        let buried = entries.iter().filter(|entry| entry.stamp.is_free()).count();
+        Corruption::unless(buried == self.buried, "S1: freed blocks are counted")?;
         Corruption::unless(settled, "S2: the top block is in use")?;
         Ok(self.owned.map_or(0, |region| region.size) + self.overflow.check_held()?)
     }

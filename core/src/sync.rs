@@ -57,7 +57,7 @@ unsafe impl Lock for Spin {
         Self(Mutex::new(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn with<R>(&self, section: impl FnOnce() -> R) -> R {
         let _guard = self.0.lock();
         section()
@@ -78,7 +78,7 @@ unsafe impl Lock for Unshared {
         Self(PhantomData)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with<R>(&self, section: impl FnOnce() -> R) -> R {
         section()
     }
@@ -105,8 +105,11 @@ impl<L: Lock, T> Guarded<L, T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&self, section: impl FnOnce(&mut T) -> R) -> R {
-        self.lock.with(|| section(&mut self.value.borrow_mut()))
+        self.lock.with(
+            #[inline(always)]
+            || section(&mut self.value.borrow_mut()),
+        )
     }
 }

@@ -308,17 +308,20 @@ impl<S: Storage> Place for Buddy<S> {
     }
 
     #[inline(always)]
-    fn put(&mut self, block: &Block, mark: Mark, _: &mut dyn Supply) -> Result<Freed, Error> {
-        let slot = block
-            .ticket
-            .slot_in(self.owner, |slot| Some(self.tree.nodes.get(slot)?.stamp.0))?;
-        let node = &self.tree.nodes[slot];
+    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+        let node = self.tree.nodes.get(block.ticket.slot as usize);
+        let node = node.filter(|node| block.ticket.matches(self.owner, node.stamp.0))?;
         let freed = Freed {
             requested_bytes: node.requested_bytes(),
             tag: node.tag,
         };
-        self.tree.vacate(slot as Id, mark);
-        Ok(freed)
+        self.tree.vacate(block.ticket.slot, mark);
+        Some(freed)
+    }
+
+    fn put(&mut self, block: &Block, mark: Mark, _: &mut dyn Supply) -> Result<Freed, Error> {
+        self.put_quickly(block, mark)
+            .ok_or(block.ticket.fault(self.owner))
     }
 
     fn trim(

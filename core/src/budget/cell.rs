@@ -8,7 +8,7 @@
 
 use super::{Budget, BudgetStats, Limit};
 use crate::sync::{Guarded, const_unless_loom};
-use crate::{Error, Lock, Name, Spin};
+use crate::{Block, Error, Lock, Name, Spin};
 
 /// The place where a [`Budget`] lives when there is no global allocator.
 ///
@@ -93,20 +93,29 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
     }
 
     /// If `bytes` fit, runs `serve` under the locks, and charges them only if it succeeds.
-    #[inline]
-    pub(crate) fn charge_if<T>(&self, bytes: u64, serve: impl FnOnce() -> Option<T>) -> Option<T> {
-        self.state.with(|state| {
-            if bytes > state.headroom() {
-                return None;
-            }
-            let served = match &self.parent {
-                None => serve(),
-                Some(parent) => out_of_line(|| parent.cell().charge_if(bytes, serve)),
-            }?;
-            state.used += bytes;
-            state.note_peak();
-            Some(served)
-        })
+    #[inline(always)]
+    pub(crate) fn charge_if(
+        &self,
+        bytes: u64,
+        serve: impl FnOnce() -> Option<Block>,
+    ) -> Option<Block> {
+        self.state.with(
+            #[inline(always)]
+            move |state| {
+                if bytes > state.headroom() {
+                    return None;
+                }
+                let served = match &self.parent {
+                    None => serve()?,
+                    Some(parent) => {
+                        out_of_line(move || parent.cell().charge_if(bytes, serve))?.rebuilt()
+                    }
+                };
+                state.used += bytes;
+                state.note_peak();
+                Some(served)
+            },
+        )
     }
 
     pub(crate) fn charge(&self, bytes: u64) -> Result<(), Error> {
@@ -127,19 +136,22 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn refund(&self, bytes: u64) {
         self.update(move |state| state.used -= bytes);
     }
 
-    #[inline]
+    #[inline(always)]
     fn update(&self, change: impl Fn(&mut State) + Copy) {
-        self.state.with(|state| {
-            if let Some(parent) = &self.parent {
-                out_of_line(|| parent.cell().update(change));
-            }
-            change(state);
-        });
+        self.state.with(
+            #[inline(always)]
+            move |state| {
+                if let Some(parent) = &self.parent {
+                    out_of_line(move || parent.cell().update(change));
+                }
+                change(state);
+            },
+        );
     }
 
     fn admit(&self, bytes: u64, then: &impl Fn(&mut State)) -> Result<(), Error> {

@@ -95,12 +95,14 @@ impl<S: Storage> BareHeap<S> {
         {
             return Ok(block);
         }
-        self.alloc_slowly(
-            size,
-            request.alignment(),
-            request.is_long_lived(),
-            request.size(),
-        )
+        Ok(self
+            .alloc_slowly(
+                size,
+                request.alignment(),
+                request.is_long_lived(),
+                request.size(),
+            )?
+            .rebuilt())
     }
 
     #[cold]

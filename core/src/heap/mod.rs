@@ -223,6 +223,10 @@ impl<S: Storage> Place for Heap<S> {
     }
 
     #[inline(always)]
+    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+        self.layout.put(block, mark).ok()
+    }
+
     fn put(&mut self, block: &Block, mark: Mark, _: &mut dyn Supply) -> Result<Freed, Error> {
         self.layout.put(block, mark)
     }

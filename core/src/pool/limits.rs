@@ -82,7 +82,7 @@ pub(crate) fn charged<L: Lock, T>(
     outcome
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn refund<L: Lock>(budget: Option<&Budget<'_, L>>, bytes: u64) {
     if let Some(budget) = budget {
         budget.cell().refund(bytes);

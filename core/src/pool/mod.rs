@@ -100,7 +100,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     ///
     /// # Errors
     /// Says what is wrong with the request, or what there is too little of.
-    #[inline]
+    #[inline(always)]
     pub fn alloc<'r>(&mut self, request: impl Into<Request<'r>>) -> Result<Block, Error> {
         self.alloc_with(request, &mut ())
     }
@@ -109,7 +109,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     ///
     /// # Errors
     /// As [`Pool::alloc`]. [`Error::WouldBlock`] names work to wait for.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_with<'r>(
         &mut self,
         request: impl Into<Request<'r>>,
@@ -118,7 +118,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         let request = request.into();
         match self.try_alloc(&request) {
             Some(block) => Ok(block),
-            None => self.alloc_slowly(request, 0, progress),
+            None => Ok(self.alloc_slowly(request.rebuilt(), 0, progress)?.rebuilt()),
         }
     }
 
@@ -131,13 +131,14 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
             None => 0,
             Some(name) => self.tags.find(name)?,
         };
+        let (placement, request) = (&mut self.placement, request.rebuilt());
         let block = match self.limits.on_handed_out() {
-            None => self.placement.take(request, size, tag),
-            Some(budget) => {
-                // Copies go into the closure, so that the other arm keeps its values in registers.
-                let (placement, request) = (&mut self.placement, *request);
-                (budget.cell()).charge_if(size, move || placement.take(&request, size, tag))
-            }
+            None => placement.take(&request, size, tag),
+            Some(budget) => budget.cell().charge_if(
+                size,
+                #[inline(always)]
+                move || placement.take(&request, size, tag),
+            ),
         }?;
         self.note_out(request.size(), size, 1, tag);
         Some(block)
@@ -240,7 +241,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     ///
     /// # Errors
     /// [`Error::StaleHandle`] or [`Error::ForeignHandle`], with the block.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, block: Block) -> Result<(), Rejected<Block>> {
         self.free_after(block, Mark::IDLE)
     }
@@ -263,6 +264,18 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     /// Frees a block, and gives the bytes that are still charged for it.
     #[inline(always)]
     fn take_back(&mut self, block: Block, mark: Mark) -> Result<u64, Rejected<Block>> {
+        match self.placement.put_quickly(&block, mark) {
+            Some(freed) => {
+                self.note_back(freed, block.size, 1);
+                Ok(block.size)
+            }
+            None => self.take_back_slowly(block.rebuilt(), mark),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_back_slowly(&mut self, block: Block, mark: Mark) -> Result<u64, Rejected<Block>> {
         match self.placement.put(&block, mark, source!(self)) {
             Ok(freed) => {
                 self.note_back(freed, block.size, 1);

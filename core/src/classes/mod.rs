@@ -1,11 +1,10 @@
 //! A cache of freed blocks by size, newest first. Each block is a region of its own.
 //!
-//! C1. Each cached entry is in one pile, which holds all those of its size.
-//! C2. Each pile's top is in the chain of the bucket that its size hashes to.
 //! C3. Cached bytes with no mark never pass the idle limit, unless the backend
 //!     fails to take a region back.
 
-use crate::backend::Region;
+mod piles;
+
 use crate::block::{Owner, TagId, Ticket};
 use crate::placement::{Freed, Place, Supply};
 use crate::reuse::{
@@ -16,44 +15,11 @@ use crate::{
     Block, BlockInfo, BlockState, Corruption, Error, Limit, Mark, Placement, Progress, Request,
     Storage,
 };
-
-const BUCKETS: usize = 256;
-const NONE: u32 = u32::MAX;
-
-#[derive(Clone, Copy)]
-struct Entry {
-    address: u64,
-    region_size: u64,
-    token: [u64; 2],
-    /// Live: the bytes requested. Cached: the block's size.
-    bytes: u64,
-    stamp: Stamp,
-    /// Cached: the next older in its pile. Unused: the next unused. Live: its tag.
-    below: u32,
-    /// For the top of a pile: the top of the bucket's next pile.
-    beside: u32,
-}
-
-impl Entry {
-    fn region(&self) -> Region {
-        Region {
-            token: self.token,
-            ..Region::new(self.address, self.region_size)
-        }
-    }
-}
-
-/// Where a cached entry's index is written.
-#[derive(Clone, Copy)]
-enum Link {
-    Bucket(usize),
-    Beside(u32),
-    Below(u32),
-}
+use piles::{Entry, Link, MAX_BUCKETS, NONE, Piles, bucket_of};
 
 /// Keeps freed blocks for later requests of the same size class.
 ///
-/// A hit takes constant time while there are up to a few hundred cached sizes.
+/// A hit takes constant time on average.
 /// A miss asks the backend for that one block; if it has no room, the cache is
 /// flushed and it is asked once more.
 ///
@@ -63,12 +29,12 @@ enum Link {
 /// ```
 pub struct SizeClasses<S: Storage> {
     entries: S::Blocks<Entry>,
-    buckets: [u32; BUCKETS],
+    buckets: S::Blocks<u32>,
     unused: u32,
     /// The bucket that eviction tries next.
-    hand: u8,
-    /// `None` for exact sizes.
-    per_doubling: Option<u32>,
+    hand: usize,
+    /// `None` for exact sizes, else the classes and their base-2 logarithm plus one.
+    per_doubling: Option<(u32, u32)>,
     pub(crate) granule: u64,
     cached_bytes: u64,
     idle_limit: u64,
@@ -76,17 +42,12 @@ pub struct SizeClasses<S: Storage> {
     serial: Stamp,
 }
 
-#[inline]
-fn bucket_of(size: u64) -> usize {
-    (size.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize
-}
-
 impl<S: Storage> SizeClasses<S> {
     /// Each multiple of the granule is a class of its own.
     pub const fn exact() -> Self {
         Self {
             entries: Table::EMPTY,
-            buckets: [NONE; BUCKETS],
+            buckets: Table::EMPTY,
             unused: NONE,
             hand: 0,
             per_doubling: None,
@@ -102,7 +63,7 @@ impl<S: Storage> SizeClasses<S> {
     /// and the next. Unless that is a power of two, allocating is [`Error::InvalidArgument`].
     pub const fn per_doubling(classes: u32) -> Self {
         let mut this = Self::exact();
-        this.per_doubling = Some(classes);
+        this.per_doubling = Some((classes, classes.trailing_zeros() + 1));
         this
     }
 
@@ -126,57 +87,46 @@ impl<S: Storage> SizeClasses<S> {
 
     #[inline(always)]
     fn round(&self, size: u64) -> Option<u64> {
-        let step = match self.per_doubling {
-            None => self.granule,
-            Some(classes) => self
-                .granule
-                .max(1 << (size | 1).ilog2() >> (classes.trailing_zeros() % 32)),
-        };
-        let mask = step.wrapping_sub(1);
+        let mut mask = self.granule.wrapping_sub(1);
+        if let Some((_, shift)) = self.per_doubling {
+            mask |= u64::MAX >> (size | 1).leading_zeros() >> (shift % 64);
+        }
         Some(size.checked_add(mask)? & !mask)
     }
 
     #[inline(always)]
-    fn link(&mut self, link: Link) -> &mut u32 {
-        match link {
-            Link::Bucket(bucket) => &mut self.buckets[bucket],
-            Link::Beside(id) => &mut self.entries[id as usize].beside,
-            Link::Below(id) => &mut self.entries[id as usize].below,
+    fn piles(&mut self) -> Piles<'_> {
+        Piles {
+            entries: &mut self.entries,
+            buckets: &mut self.buckets,
         }
     }
 
-    /// The top of the pile of `size`, or `NONE` at the end of its bucket.
-    #[inline(always)]
-    fn pile(&self, size: u64) -> (Link, u32) {
-        let bucket = bucket_of(size);
-        let (mut link, mut id) = (Link::Bucket(bucket), self.buckets[bucket]);
-        while let Some(top) = self
-            .entries
-            .get(id as usize)
-            .filter(|top| top.bytes != size)
-        {
-            (link, id) = (Link::Beside(id), top.beside);
-        }
-        (link, id)
+    fn linked(&mut self, link: Link) -> u32 {
+        *self.piles().link(link)
     }
 
-    #[inline(always)]
+    fn pile(&mut self, size: u64) -> Option<(Link, u32)> {
+        self.piles().at_pile(size, |_, link, id| Some((link, id)))
+    }
+
     fn uncache(&mut self, link: Link, id: u32) {
-        let Entry {
-            below,
-            beside,
-            region_size,
-            ..
-        } = self.entries[id as usize];
-        self.cached_bytes -= region_size;
-        *self.link(link) = match (self.entries.get_mut(below as usize), link) {
-            (_, Link::Below(_)) => below,
-            (None, _) => beside,
-            (Some(new_top), _) => {
-                new_top.beside = beside;
-                below
+        self.cached_bytes -= self.entries[id as usize].region_size;
+        self.piles().remove(link, id);
+    }
+
+    /// Keeps more buckets than entries, as far as there is room.
+    fn add_buckets(&mut self) -> Result<(), Error> {
+        let count = self.buckets.len();
+        if count < MAX_BUCKETS.min(2 * self.entries.len() + 1) {
+            let more = count.max(1);
+            if let Err(full) = self.buckets.ensure_room(more, "blocks") {
+                return if count == 0 { Err(full) } else { Ok(()) };
             }
-        };
+            (count..count + more).for_each(|index| self.buckets.insert_at(index, NONE));
+            self.piles().spread();
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -195,14 +145,31 @@ impl<S: Storage> SizeClasses<S> {
         }
     }
 
+    /// Caches a block that is live here, unless that would take the cache past `limit`.
+    #[inline(always)]
+    fn cache(&mut self, block: &Block, mark: Mark, limit: u64) -> Option<Freed> {
+        let entry = self.entries.get_mut(block.ticket.slot as usize)?;
+        let cached_bytes = self.cached_bytes.wrapping_add(entry.region_size);
+        if !block.ticket.matches(self.owner, entry.stamp.0) || cached_bytes > limit {
+            return None;
+        }
+        let freed = Freed {
+            requested_bytes: entry.bytes,
+            tag: entry.below,
+        };
+        (entry.stamp, self.cached_bytes) = (Stamp::free(mark), cached_bytes);
+        self.piles().add(block.ticket.slot, block.size);
+        Some(freed)
+    }
+
     /// The newest cached block that suits the request and whose mark `accepts` likes.
     fn search(
-        &self,
+        &mut self,
         request: &Request<'_>,
         size: u64,
         mut accepts: impl FnMut(Mark) -> bool,
     ) -> Option<(Link, u32)> {
-        let (mut link, mut id) = self.pile(size);
+        let (mut link, mut id) = self.pile(size)?;
         loop {
             let entry = self.entries.get(id as usize)?;
             if entry.address.is_multiple_of(request.alignment()) && accepts(entry.stamp.mark()) {
@@ -219,7 +186,7 @@ impl<S: Storage> SizeClasses<S> {
         supply: &mut dyn Supply,
         progress: &mut dyn Progress,
     ) -> Result<bool, Error> {
-        let id = *self.link(link);
+        let id = self.linked(link);
         let Some(&entry) = self.entries.get(id as usize) else {
             return Ok(false);
         };
@@ -243,17 +210,20 @@ impl<S: Storage> SizeClasses<S> {
         supply: &mut dyn Supply,
         progress: &mut dyn Progress,
     ) -> Result<(), Error> {
-        for bucket in 0..BUCKETS {
+        for bucket in 0..self.buckets.len() {
+            if self.cached_bytes <= keep_bytes {
+                break;
+            }
             let mut top = Link::Bucket(bucket);
-            while self.cached_bytes > keep_bytes && *self.link(top) != NONE {
+            while self.cached_bytes > keep_bytes && self.linked(top) != NONE {
                 if self.evict(top, supply, progress)? {
                     continue;
                 }
-                let stuck = *self.link(top);
+                let stuck = self.linked(top);
                 let mut link = Link::Below(stuck);
-                while self.cached_bytes > keep_bytes && *self.link(link) != NONE {
+                while self.cached_bytes > keep_bytes && self.linked(link) != NONE {
                     if !self.evict(link, supply, progress)? {
-                        link = Link::Below(*self.link(link));
+                        link = Link::Below(self.linked(link));
                     }
                 }
                 top = Link::Beside(stuck);
@@ -266,11 +236,16 @@ impl<S: Storage> SizeClasses<S> {
     #[cold]
     fn shed(&mut self, size: u64, supply: &mut dyn Supply) -> Result<(), Error> {
         // Other sizes go first, so that the cache follows a workload that changes.
-        let turns = if size <= self.idle_limit { BUCKETS } else { 0 };
+        let count = self.buckets.len();
+        let turns = if size <= self.idle_limit {
+            count.min(256)
+        } else {
+            0
+        };
         for _ in 0..turns {
-            let bucket = usize::from(self.hand);
-            self.hand = self.hand.wrapping_add(1);
-            while bucket != bucket_of(size)
+            self.hand = (self.hand + 1) % count;
+            let bucket = self.hand;
+            while bucket != bucket_of(size, count)
                 && self.evict(Link::Bucket(bucket), supply, &mut ()) == Ok(true)
             {
                 if self.cached_bytes <= self.idle_limit {
@@ -278,7 +253,10 @@ impl<S: Storage> SizeClasses<S> {
                 }
             }
         }
-        self.evict(self.pile(size).0, supply, &mut ()).map(drop)
+        let newest = self.pile(size);
+        newest.map_or(Ok(()), |(link, _)| {
+            self.evict(link, supply, &mut ()).map(drop)
+        })
     }
 
     /// Gets a new region, and gives its entry.
@@ -290,6 +268,7 @@ impl<S: Storage> SizeClasses<S> {
     ) -> Result<u32, Error> {
         if self.unused == NONE {
             self.entries.ensure_room(1, "blocks")?;
+            self.add_buckets()?;
         }
         let region = supply.acquire(
             Request::new(size)
@@ -334,14 +313,26 @@ impl<S: Storage> Place for SizeClasses<S> {
 
     #[inline(always)]
     fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
-        let (link, id) = self.pile(size);
-        let top = self.entries.get(id as usize)?;
-        if !top.stamp.mark().admits(request.timeline())
-            || top.address & (request.alignment() - 1) != 0
-        {
-            return None;
-        }
-        self.uncache(link, id);
+        let (id, region_size) = self.piles().at_pile(
+            size,
+            #[inline(always)]
+            |piles, link, id| {
+                let &Entry {
+                    address,
+                    region_size,
+                    stamp,
+                    ..
+                } = piles.entries.get(id as usize)?;
+                if !stamp.mark().admits(request.timeline())
+                    || address & (request.alignment() - 1) != 0
+                {
+                    return None;
+                }
+                piles.remove(link, id);
+                Some((id, region_size))
+            },
+        )?;
+        self.cached_bytes -= region_size;
         Some(self.hand_out(id, request, size, tag))
     }
 
@@ -356,7 +347,7 @@ impl<S: Storage> Place for SizeClasses<S> {
         check_granule(self.granule)?;
         if self
             .per_doubling
-            .is_some_and(|classes| !classes.is_power_of_two())
+            .is_some_and(|(classes, _)| !classes.is_power_of_two())
         {
             return Err(Error::InvalidArgument(
                 "the classes per doubling must be a power of two",
@@ -399,24 +390,14 @@ impl<S: Storage> Place for SizeClasses<S> {
     }
 
     #[inline(always)]
+    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+        self.cache(block, mark, self.idle_limit)
+    }
+
     fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error> {
-        let slot = block
-            .ticket
-            .slot_in(self.owner, |slot| Some(self.entries.get(slot)?.stamp.0))?;
-        let (link, below) = self.pile(block.size);
-        let beside = self
-            .entries
-            .get(below as usize)
-            .map_or(NONE, |top| top.beside);
-        let entry = &mut self.entries[slot];
-        let freed = Freed {
-            requested_bytes: entry.bytes,
-            tag: entry.below,
-        };
-        (entry.bytes, entry.stamp) = (block.size, Stamp::free(mark));
-        (entry.below, entry.beside) = (below, beside);
-        self.cached_bytes += entry.region_size;
-        *self.link(link) = slot as u32;
+        let freed = self
+            .cache(block, mark, u64::MAX)
+            .ok_or(block.ticket.fault(self.owner))?;
         if self.cached_bytes > self.idle_limit {
             // Freeing can't fail: what the backend refuses stays cached, for a trim to report.
             let _ = self.shed(block.size, supply);
@@ -497,7 +478,7 @@ impl<S: Storage> Place for SizeClasses<S> {
         {
             for top in chain(first, |top| top.beside) {
                 Corruption::unless(
-                    bucket_of(top.bytes) == bucket,
+                    bucket_of(top.bytes, self.buckets.len()) == bucket,
                     "C2: piles hash to their bucket",
                 )?;
                 for entry in core::iter::once(top).chain(chain(top.below, |entry| entry.below)) {
@@ -523,6 +504,6 @@ impl<S: Storage> Place for SizeClasses<S> {
     }
 
     fn bookkeeping_bytes(&self) -> usize {
-        self.entries.bytes() + size_of_val(&self.buckets)
+        self.entries.bytes() + self.buckets.bytes()
     }
 }
