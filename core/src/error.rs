@@ -64,6 +64,8 @@ pub enum Error {
     /// Only memory that queued work still uses could serve the request. Wait
     /// for `mark`, and ask again.
     WouldBlock { mark: Mark },
+    /// A wait for memory passed its timeout, and was cancelled.
+    TimedOut,
     /// The block was given back already, or the stream destroyed.
     StaleHandle,
     /// The block belongs to another allocator.
@@ -76,10 +78,16 @@ pub enum Error {
     NotBacked { start: u64, end: u64 },
     /// The two sides of a copy differ in length.
     LengthMismatch { to_bytes: u64, from_bytes: u64 },
-    /// The call can't be made on a stream that is being captured.
+    /// The call can't be made on a stream, or for a whole device, during a capture.
     Capturing,
     /// Host code that a stream ran panicked. The stream went on with its later work.
     TaskPanicked,
+    /// A graph uses this memory, and its launch was not given it.
+    NotGiven {
+        address: u64,
+        len: u64,
+        written: bool,
+    },
     /// The backend lacks the named capability.
     Unsupported(&'static str),
     /// The backend failed, for a reason other than being full.
@@ -209,6 +217,7 @@ impl fmt::Display for Error {
             Self::WouldBlock { .. } => {
                 f.write_str("would block: queued work still uses the memory")
             }
+            Self::TimedOut => f.write_str("timed out while waiting"),
             Self::StaleHandle => f.write_str("stale handle: what it named is gone"),
             Self::ForeignHandle => f.write_str("the block belongs to another allocator"),
             Self::UnknownAddress { address } => write!(
@@ -226,8 +235,19 @@ impl fmt::Display for Error {
                 f,
                 "a copy of {from_bytes} bytes can't fill a destination of {to_bytes}"
             ),
-            Self::Capturing => f.write_str("the stream is being captured into a graph"),
+            Self::Capturing => {
+                f.write_str("the call is not allowed while a stream is being captured into a graph")
+            }
             Self::TaskPanicked => f.write_str("a task that was queued on a stream panicked"),
+            Self::NotGiven {
+                address,
+                len,
+                written,
+            } => write!(
+                f,
+                "the graph {} {len} bytes at {address:#x}, which its launch was not given for that; a buffer may have been dropped or moved since the capture",
+                if written { "writes" } else { "reads" }
+            ),
             Self::Unsupported(what) => write!(f, "the backend does not support {what}"),
             Self::Backend(error) => error.fmt(f),
         }

@@ -34,6 +34,8 @@ pub use backend::Backend;
 pub use bare::Bare;
 pub use block::{Block, BlockInfo, BlockState, RawBlock};
 pub use buddy::Buddy;
+#[cfg(feature = "alloc")]
+pub use budget::{Account, Waiting};
 pub use budget::{Budget, BudgetCell, BudgetStats, Limit, Reservation};
 pub use classes::SizeClasses;
 pub use error::{BackendError, BackendErrorKind, Corruption, Error, Rejected};

@@ -3,7 +3,8 @@
 //! L1. A change holds the locks of a budget and all its ancestors, taken child
 //!     first, so it happens to all of them at one moment or to none.
 //! L2. A charge is checked at every level before it is added at any.
-//! L3. A budget's use includes that of its descendants.
+//! L3. A budget's use includes that of its children. An account counts there as
+//!     its use or its prepaid bytes, whichever is more.
 //! L4. Pending bytes are in use, but count towards no peak until they are settled.
 
 use super::{Budget, BudgetStats, Limit};
@@ -29,25 +30,44 @@ pub struct BudgetCell<'a, L: Lock = Spin> {
 
 pub(super) struct State {
     pub limit: Limit,
-    used: u64,
+    pub used: u64,
+    /// Kept for waiters: what they have claimed, or [`State::ALL`] while one is queued here.
+    pub withheld: u64,
+    /// What the parent was charged in advance, if this is an account.
+    pub prepaid: u64,
     pending: u64,
     peak: u64,
     refusals: u64,
+    #[cfg(feature = "alloc")]
+    pub queue: super::queue::Queue,
 }
 
 impl State {
+    pub const ALL: u64 = u64::MAX;
+
     #[inline]
     pub fn headroom(&self) -> u64 {
-        self.limit.or_max().saturating_sub(self.used)
+        (self.limit.or_max().saturating_sub(self.used)).saturating_sub(self.withheld)
+    }
+
+    /// What can be charged with no more asked of the parent.
+    #[inline]
+    pub fn undrawn(&self) -> u64 {
+        self.prepaid.saturating_sub(self.used)
     }
 
     #[inline]
-    fn note_peak(&mut self) {
-        self.peak = self.peak.max(self.used - self.pending);
+    fn settled(&self) -> u64 {
+        self.used.saturating_sub(self.pending)
+    }
+
+    #[inline]
+    pub fn note_peak(&mut self) {
+        self.peak = self.peak.max(self.settled());
     }
 
     pub fn reset_peak(&mut self) {
-        self.peak = self.used - self.pending;
+        self.peak = self.settled();
     }
 
     pub fn stats(&self) -> BudgetStats {
@@ -77,7 +97,17 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
 
     const_unless_loom! {
         pub(super) fn under(parent: Option<Budget<'a, L>>, name: Name, limit: Limit) -> Self {
-            let state = State { limit, used: 0, pending: 0, peak: 0, refusals: 0 };
+            let state = State {
+                limit,
+                used: 0,
+                withheld: 0,
+                prepaid: 0,
+                pending: 0,
+                peak: 0,
+                refusals: 0,
+                #[cfg(feature = "alloc")]
+                queue: super::queue::Queue::EMPTY,
+            };
             Self { name, parent, state: Guarded::new(state) }
         }
     }
@@ -108,7 +138,8 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
                 let served = match &self.parent {
                     None => serve()?,
                     Some(parent) => {
-                        out_of_line(move || parent.cell().charge_if(bytes, serve))?.rebuilt()
+                        let above = bytes.saturating_sub(state.undrawn());
+                        out_of_line(move || parent.cell().charge_if(above, serve))?.rebuilt()
                     }
                 };
                 state.used += bytes;
@@ -127,31 +158,75 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
         self.admit(bytes, &|state| state.pending += bytes)
     }
 
+    /// Charges past any limit and any waiter.
+    pub(super) fn force(&self, bytes: u64) -> Result<(), Error> {
+        self.state.with(|state| {
+            // Half the range is left, so that claims can never overflow it.
+            let used = state.used.checked_add(bytes);
+            let used = used.filter(|&used| used <= u64::MAX / 2);
+            let used = used.ok_or(Error::SizeOverflow {
+                requested_bytes: bytes,
+            })?;
+            if let Some(parent) = &self.parent {
+                parent.cell().force(bytes.saturating_sub(state.undrawn()))?;
+            }
+            state.used = used;
+            state.note_peak();
+            Ok(())
+        })
+    }
+
     /// Keeps or refunds a pending charge.
     pub(crate) fn settle(&self, bytes: u64, keep: bool) {
-        self.update(move |state| {
-            state.pending -= bytes;
-            state.used -= if keep { 0 } else { bytes };
-            state.note_peak();
-        });
+        if self.give_back(if keep { 0 } else { bytes }, bytes) {
+            self.serve();
+        }
     }
 
     #[inline(always)]
     pub(crate) fn refund(&self, bytes: u64) {
-        self.update(move |state| state.used -= bytes);
+        if self.give_back(bytes, 0) {
+            self.serve();
+        }
     }
 
+    /// Lowers the use and the pending bytes. Says whether anyone waits, here or above.
     #[inline(always)]
-    fn update(&self, change: impl Fn(&mut State) + Copy) {
+    pub(super) fn give_back(&self, bytes: u64, pending: u64) -> bool {
+        self.state.with(
+            #[inline(always)]
+            move |state| self.lower(state, bytes, pending),
+        )
+    }
+
+    /// As [`BudgetCell::give_back`], under this budget's lock.
+    #[inline(always)]
+    pub(super) fn lower(&self, state: &mut State, bytes: u64, pending: u64) -> bool {
+        state.used -= bytes;
+        if pending > 0 {
+            state.pending -= pending;
+            state.note_peak();
+        }
+        let waited_for_above = self.parent.as_ref().is_some_and(|parent| {
+            let above = bytes.saturating_sub(state.undrawn());
+            out_of_line(move || parent.cell().give_back(above, pending))
+        });
+        waited_for_above | (state.withheld == State::ALL)
+    }
+
+    /// Nobody can wait without an allocator.
+    #[cfg(not(feature = "alloc"))]
+    pub(super) fn serve(&self) {}
+
+    pub(super) fn headroom(&self) -> u64 {
         self.state.with(
             #[inline(always)]
             move |state| {
-                if let Some(parent) = &self.parent {
-                    out_of_line(move || parent.cell().update(change));
-                }
-                change(state);
+                let above = |parent: &Budget<'_, L>| parent.cell().headroom();
+                let above = self.parent.as_ref().map_or(u64::MAX, above);
+                state.headroom().min(above.saturating_add(state.undrawn()))
             },
-        );
+        )
     }
 
     fn admit(&self, bytes: u64, then: &impl Fn(&mut State)) -> Result<(), Error> {
@@ -160,15 +235,20 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
                 // A limit that the request can never meet says more than one that is full now.
                 let hopeless = |cell: &Self| {
                     cell.state.with(|above| {
-                        (bytes > above.limit.or_max()).then(|| cell.refuse(above, bytes))
+                        let limit = above.limit.or_max();
+                        (bytes > limit).then(|| cell.refuse(above, bytes, limit))
                     })
                 };
-                let above = (bytes <= state.limit.or_max())
-                    .then(|| self.lineage().skip(1).find_map(hopeless));
-                return Err(above.flatten().unwrap_or_else(|| self.refuse(state, bytes)));
+                let limit = state.limit.or_max();
+                let above = (bytes <= limit).then(|| self.lineage().skip(1).find_map(hopeless));
+                return Err(above
+                    .flatten()
+                    .unwrap_or_else(|| self.refuse(state, bytes, limit)));
             }
             if let Some(parent) = &self.parent {
-                parent.cell().admit(bytes, then)?;
+                parent
+                    .cell()
+                    .admit(bytes.saturating_sub(state.undrawn()), then)?;
             }
             state.used += bytes;
             then(state);
@@ -177,13 +257,17 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
     }
 
     #[cold]
-    fn refuse(&self, state: &mut State, bytes: u64) -> Error {
+    pub(super) fn refuse(&self, state: &mut State, bytes: u64, limit_bytes: u64) -> Error {
         state.refusals += 1;
+        let used_bytes = state.used;
+        // What waiters get first is as good as used.
+        #[cfg(feature = "alloc")]
+        let used_bytes = used_bytes.saturating_add(state.queue.owed());
         Error::OverLimit {
             budget: self.name,
             requested_bytes: bytes,
-            used_bytes: state.used,
-            limit_bytes: state.limit.or_max(),
+            used_bytes,
+            limit_bytes,
         }
     }
 }

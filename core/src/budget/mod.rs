@@ -1,10 +1,18 @@
 //! Named, nested limits on bytes.
 
+#[cfg(feature = "alloc")]
+mod account;
 mod cell;
+#[cfg(feature = "alloc")]
+mod queue;
 mod reservation;
+#[cfg(feature = "alloc")]
+mod waiting;
 
 pub use cell::BudgetCell;
 pub use reservation::Reservation;
+#[cfg(feature = "alloc")]
+pub use {account::Account, waiting::Waiting};
 
 use crate::{Error, Lock, Name, Spin};
 #[cfg(feature = "alloc")]
@@ -141,7 +149,8 @@ impl<'a, L: Lock> Budget<'a, L> {
     /// Charges `bytes` until the reservation is dropped. Zero bytes always fit.
     ///
     /// # Errors
-    /// [`Error::OverLimit`], naming the budget that refused. Nothing is charged.
+    /// [`Error::OverLimit`], naming the budget that refused, for want of room or
+    /// because others wait for it. Nothing is charged.
     pub fn reserve(&self, bytes: u64) -> Result<Reservation<'a, L>, Error> {
         self.cell().charge(bytes)?;
         Ok(Reservation::of(self.clone(), bytes))
@@ -156,6 +165,7 @@ impl<'a, L: Lock> Budget<'a, L> {
     pub fn set_limit(&self, limit: impl Into<Limit>) {
         let limit = limit.into();
         self.cell().state.with(|state| state.limit = limit);
+        self.cell().serve();
     }
 
     /// The bytes charged to it and its descendants.
@@ -165,9 +175,7 @@ impl<'a, L: Lock> Budget<'a, L> {
 
     /// The largest charge that it and its ancestors would accept now.
     pub fn headroom_bytes(&self) -> u64 {
-        (self.cell().lineage())
-            .map(|cell| cell.state.with(|state| state.headroom()))
-            .fold(u64::MAX, u64::min)
+        self.cell().headroom()
     }
 
     /// Its figures, all read at one moment.

@@ -38,6 +38,17 @@ impl<'a, L: Lock> Reservation<'a, L> {
         Ok(())
     }
 
+    /// Reserves `bytes` more even past the limits, for memory that is in use
+    /// already. Other charges are then refused until there is room again.
+    ///
+    /// # Errors
+    /// [`Error::SizeOverflow`] if a budget's use would reach 2⁶³.
+    pub fn force_grow(&mut self, bytes: u64) -> Result<(), Error> {
+        self.budget.cell().force(bytes)?;
+        self.bytes += bytes;
+        Ok(())
+    }
+
     /// Gives `bytes` back to the budget.
     ///
     /// # Errors
