@@ -28,6 +28,11 @@ impl Stream {
 
     #[inline(never)]
     fn alloc_in_full(&self, request: &Request<'_>) -> Result<Buffer, Error> {
+        if self.is_for_capture() {
+            return self.alloc_in_capture(request);
+        }
+        let attached = self.attached_for(request);
+        let request = &request.or_budget(attached.as_ref());
         let outcome = self.alloc_unrecorded(request);
         self.record_outcome(request, outcome.as_ref().map(Buffer::address));
         let mut buffer = outcome?;
@@ -61,7 +66,8 @@ impl Stream {
     }
 
     pub(crate) fn charge(&self, request: &Request<'_>) -> Result<Option<Reservation>, Error> {
-        let Some(budget) = self.budget_for(request)? else {
+        let is_due = !request.flags.contains(Flags::PREPAID);
+        let Some(budget) = self.budget_for(request)?.filter(|_| is_due) else {
             return Ok(None);
         };
         let bytes = request.block.rounded_size(GRANULE)?;
@@ -194,7 +200,11 @@ impl Stream {
     }
 
     /// Frees memory of this device once all of `fences` have finished.
-    pub(crate) fn put_after(&self, Memory { block, len, class }: Memory, fences: Vec<Fence>) {
+    pub(crate) fn put_after(&self, memory: Memory, fences: Vec<Fence>) {
+        if self.is_for_capture() {
+            return self.put_temporary(memory);
+        }
+        let Memory { block, len, class } = memory;
         let mut central = self.shared().central.lock();
         if class.is_some() {
             self.0.cache.lock().note_back(&block, len);

@@ -9,6 +9,10 @@ bitflags::bitflags! {
         const FOREIGN = 1;
         /// The device charges every request to a budget.
         const BUDGET = 1 << 1;
+        /// The stream has a reservation attached.
+        const ATTACHED = 1 << 5;
+        /// A graph pool captures on the stream.
+        const GRAPH = 1 << 6;
         /// The device records its events.
         const RECORD = 1 << 7;
     }
@@ -20,6 +24,14 @@ pub(crate) struct Detours(AtomicU32);
 impl Detours {
     pub fn new(detours: Detour) -> Self {
         Self(AtomicU32::new(detours.bits()))
+    }
+
+    pub fn set(&self, detour: Detour, on: bool) {
+        if on {
+            self.0.fetch_or(detour.bits(), Ordering::Relaxed);
+        } else {
+            self.0.fetch_and(!detour.bits(), Ordering::Relaxed);
+        }
     }
 
     #[inline]

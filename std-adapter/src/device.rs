@@ -125,7 +125,8 @@ impl Shared {
             .iter()
             .map(|slot| close(&slot.line))
             .collect();
-        streams.sync_device()?;
+        let gate = self.central.lock().lines.gate.clone();
+        gate.sync_device(streams)?;
         closed
             .iter()
             .for_each(|(line, epoch)| line.note_finished(*epoch));

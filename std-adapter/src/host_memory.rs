@@ -27,6 +27,7 @@ unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 /// The host's pointer to `span`, if it holds whole, aligned values of `T`.
 pub(crate) fn pointer_to<T: Plain>(uses: &Uses, span: Span) -> Result<NonNull<[T]>, Error> {
+    uses.refuse_temporary()?;
     let access = uses
         .home
         .backend()

@@ -32,6 +32,7 @@ pub mod cudarc;
 mod detour;
 mod device;
 mod event;
+mod graph;
 mod host_memory;
 mod line;
 mod lines;
@@ -51,6 +52,7 @@ mod task;
 mod transfer;
 mod uses;
 mod view;
+mod waiting;
 
 pub use buffer::Buffer;
 pub use builder::DeviceBuilder;
@@ -58,6 +60,7 @@ pub use builder::DeviceBuilder;
 pub use collections::HostAllocator;
 pub use device::Device;
 pub use event::Event;
+pub use graph::{Graph, GraphPool, Launch};
 pub use host_memory::Plain;
 pub use record::Recording;
 pub use request::Request;
@@ -71,6 +74,7 @@ pub use stats::Stats;
 pub use stream::Stream;
 pub use sync::StdLock;
 pub use view::{View, ViewMut};
+pub use waiting::{Attachment, Wait};
 
 /// Placements, pools and the backend traits, for use without streams or `std`.
 pub use stowmem_core as core;

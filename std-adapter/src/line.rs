@@ -10,6 +10,7 @@
 //!     with no event is a wait for the whole device.
 
 use crate::device::AnyBackend;
+use crate::graph::Gate;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::task::{Panics, refuse_in_task};
 use std::collections::VecDeque;
@@ -24,6 +25,8 @@ pub(crate) struct Line {
     pub timeline: Timeline,
     pub backend: AnyBackend,
     pub panics: Panics,
+    /// The device's.
+    pub gate: Arc<Gate>,
     /// Relaxed: the backend orders a record against queued work, and with it the
     /// increment before the one against the load after the other.
     open: AtomicU64,
@@ -45,13 +48,14 @@ struct Events {
 
 impl Line {
     /// A line whose first epoch follows `finished`.
-    pub fn new(backend: AnyBackend, timeline: Timeline, finished: u64) -> Self {
+    pub fn new(backend: AnyBackend, gate: Arc<Gate>, timeline: Timeline, finished: u64) -> Self {
         // With no streams nothing is ever queued, and epoch 0 says so.
         let ordered = backend.streams().is_some();
         Self {
             timeline,
             backend,
             panics: Panics::default(),
+            gate,
             open: AtomicU64::new(if ordered { finished + 1 } else { 0 }),
             ended: AtomicBool::new(false),
             finished: AtomicU64::new(finished),
@@ -256,7 +260,7 @@ impl Line {
             let covered = self.advance();
             self.backend
                 .streams()
-                .map_or(Ok(()), Streams::sync_device)?;
+                .map_or(Ok(()), |streams| self.gate.sync_device(streams))?;
             self.note_finished(covered);
         }
         Ok(())

@@ -6,6 +6,7 @@
 use crate::address_map::AddressMap;
 use crate::cache::Cache;
 use crate::device::AnyBackend;
+use crate::graph::Gate;
 use crate::line::{Fence, Line};
 use crate::stream::{Stream, StreamInner};
 use crate::sync::QuickMutex;
@@ -36,6 +37,7 @@ pub(crate) struct Lines {
     pub enrolled: u64,
     /// Whether a task panicked, unreported, on a stream whose timeline another has now.
     pub panics_of_gone_streams: bool,
+    pub gate: Arc<Gate>,
     rounds: u64,
 }
 
@@ -45,7 +47,12 @@ impl Lines {
         let is_done = |slot: &Slot| slot.line.has_ended() && Fence::now(&slot.line).is_finished();
         if let Some(index) = self.slots.iter().position(is_done) {
             let slot = &mut self.slots[index];
-            let line = Line::new(backend.clone(), slot.line.timeline, slot.line.open_epoch());
+            let line = Line::new(
+                backend.clone(),
+                self.gate.clone(),
+                slot.line.timeline,
+                slot.line.open_epoch(),
+            );
             // A panic that nobody has heard of yet is still reported.
             self.panics_of_gone_streams |= slot.line.panics.report().is_err();
             slot.line = Arc::new(line);
@@ -63,7 +70,7 @@ impl Lines {
         }
         let timeline = timeline.ok_or(Error::BookkeepingFull { what: "streams" })?;
         self.slots.push(Slot {
-            line: Arc::new(Line::new(backend.clone(), timeline, 0)),
+            line: Arc::new(Line::new(backend.clone(), self.gate.clone(), timeline, 0)),
             cache: Arc::default(),
             stream: Weak::new(),
             credit: 0,

@@ -7,6 +7,10 @@ bitflags::bitflags! {
     pub(crate) struct Flags: u8 {
         const ZEROED = 1;
         const NEVER_BLOCK = 2;
+        /// The caller has charged its budget already.
+        const PREPAID = 1 << 4;
+        /// It never draws on the stream's attached reservation.
+        const UNATTACHED = 1 << 5;
         const KEEP_ADDRESS = 1 << 6;
         /// The handler is left to a caller further out.
         const NO_HANDLER = 1 << 7;
@@ -81,6 +85,22 @@ impl<'a> Request<'a> {
     pub const fn never_block(mut self) -> Self {
         self.flags = self.flags.union(Flags::NEVER_BLOCK);
         self
+    }
+
+    /// Charges it to `budget`, unless it names its own.
+    pub(crate) fn or_budget(mut self, budget: Option<&'a Budget>) -> Self {
+        self.budget = self.budget.or(budget);
+        self
+    }
+
+    /// The request with no tag and no budget.
+    pub(crate) fn without_references(&self) -> Request<'static> {
+        let mut plain = Request::new(self.len()).align(self.block.alignment());
+        plain.flags = self.flags;
+        if self.block.is_long_lived() {
+            plain = plain.long_lived();
+        }
+        plain
     }
 
     #[inline]

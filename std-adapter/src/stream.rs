@@ -3,13 +3,15 @@
 use crate::cache::Cache;
 use crate::detour::{Detour, Detours};
 use crate::device::{AnyBackend, Shared};
+use crate::graph::PoolInner;
 use crate::line::{Fence, Line};
 use crate::lines::Slot;
+use crate::sync::Mutex;
 use crate::sync::QuickMutex;
-use crate::{Device, Error, RawStream};
+use crate::{Budget, Device, Error, RawStream};
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use stowmem_core::Timeline;
 use stowmem_core::backend::{StreamStatus, Streams};
 
@@ -29,6 +31,9 @@ pub(crate) struct StreamInner {
     pub cache: Arc<QuickMutex<Cache>>,
     pub detours: Detours,
     pub origin: Origin,
+    /// The budget of its attached reservation.
+    pub attached: Mutex<Option<Budget>>,
+    pub graph_pool: OnceLock<Weak<PoolInner>>,
     raw: RawStream,
     id: u64,
     priority: i32,
@@ -45,6 +50,8 @@ pub(crate) enum Origin {
     Default,
     /// We made it, and destroy it.
     Ours,
+    /// As `Ours`, for a graph pool to capture on.
+    Graph,
     /// The caller made it. `id` tells it from later streams with the same handle.
     Foreign {
         id: u64,
@@ -66,11 +73,15 @@ impl Device {
     /// # Errors
     /// As [`Device::new_stream`].
     pub fn new_stream_with_priority(&self, priority: i32) -> Result<Stream, Error> {
+        self.make_stream(Origin::Ours, priority)
+    }
+
+    pub(crate) fn make_stream(&self, origin: Origin, priority: i32) -> Result<Stream, Error> {
         let streams = self.shared().backend.streams();
         let raw = streams.map_or(Ok(RawStream::DEFAULT), |streams| {
             streams.create_stream(priority)
         })?;
-        self.enrol(raw, Origin::Ours, priority).inspect_err(|_| {
+        self.enrol(raw, origin, priority).inspect_err(|_| {
             // SAFETY: it was just made, and nobody else has it. The first error is the one to report.
             let _ = streams.map(|streams| unsafe { streams.destroy_stream(raw) });
         })
@@ -198,12 +209,17 @@ impl Stream {
         detours.set(Detour::FOREIGN, matches!(origin, Origin::Foreign { .. }));
         detours.set(Detour::BUDGET, shared.budget.is_some());
         detours.set(Detour::RECORD, shared.recorder.is_some());
+        if matches!(origin, Origin::Graph) {
+            detours = Detour::GRAPH;
+        }
         let inner = Arc::new(StreamInner {
             line: slot.line.clone(),
             cache: slot.cache.clone(),
             shared,
             detours: Detours::new(detours),
             origin,
+            attached: Mutex::default(),
+            graph_pool: OnceLock::new(),
             raw,
             id,
             priority,
@@ -269,8 +285,10 @@ impl Stream {
     /// refused while they are being captured, or if the handle names another by now.
     #[inline]
     pub(crate) fn enter(&self) -> Result<(), Error> {
-        let Origin::Foreign { id } = self.0.origin else {
-            return Ok(());
+        let id = match self.0.origin {
+            Origin::Default | Origin::Ours => return Ok(()),
+            Origin::Graph => return Err(Error::Capturing),
+            Origin::Foreign { id } => id,
         };
         let streams = self
             .backend()
@@ -351,7 +369,7 @@ impl Stream {
 
 impl Drop for StreamInner {
     fn drop(&mut self) {
-        let ours = matches!(self.origin, Origin::Ours);
+        let ours = matches!(self.origin, Origin::Ours | Origin::Graph);
         if !ours && self.owner.get().is_none() {
             return;
         }

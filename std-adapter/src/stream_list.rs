@@ -27,14 +27,16 @@ fn device_key(stream: &Stream) -> *const () {
 
 impl Device {
     /// The streams that are alive, oldest first. Borrowed ones are left out, since
-    /// their owners may have destroyed them.
+    /// their owners may have destroyed them, and so are those that graph pools capture on.
     pub fn streams(&self) -> Vec<Stream> {
         let central = self.shared().central.lock();
         let slots = central.lines.slots.iter();
         let handles: Vec<_> = slots.map(|slot| slot.stream.clone()).collect();
         drop(central);
         let alive = handles.iter().filter_map(Weak::upgrade).map(Stream);
-        let mut streams: Vec<_> = alive.filter(|stream| !stream.is_borrowed()).collect();
+        let mut streams: Vec<_> = alive
+            .filter(|stream| !stream.is_borrowed() && !stream.is_for_capture())
+            .collect();
         streams.sort_by_key(Stream::id);
         streams
     }

@@ -51,6 +51,15 @@ impl Condvar {
         self.0.wait(guard).unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn wait_timeout<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        timeout: std::time::Duration,
+    ) -> MutexGuard<'a, T> {
+        let woken = self.0.wait_timeout(guard, timeout);
+        woken.unwrap_or_else(PoisonError::into_inner).0
+    }
+
     pub fn notify_all(&self) {
         self.0.notify_all();
     }

@@ -1,5 +1,6 @@
 //! Fills and copies. Each is ordered after conflicting work on other streams.
 
+use crate::graph::Access;
 use crate::host_memory::pointer_to;
 use crate::uses::Uses;
 use crate::view::Span;
@@ -30,6 +31,9 @@ impl Stream {
     /// The backend's.
     pub fn reads<'a>(&self, memory: impl Into<View<'a>>) -> Result<u64, Error> {
         let memory = memory.into();
+        if self.is_for_capture() {
+            return self.use_in_capture(memory, Access::Read);
+        }
         self.enter()?;
         memory.uses.read_on(self)?;
         Ok(memory.address())
@@ -41,6 +45,9 @@ impl Stream {
     /// The backend's.
     pub fn writes<'a>(&self, memory: impl Into<ViewMut<'a>>) -> Result<u64, Error> {
         let memory = memory.into();
+        if self.is_for_capture() {
+            return self.use_in_capture(View::from(&memory), Access::Write);
+        }
         self.enter()?;
         memory.uses.write_on(self)?;
         Ok(memory.address())
@@ -119,6 +126,7 @@ impl Stream {
             unsafe { std::slice::from_raw_parts(from.as_ptr().cast::<u8>(), size_of_val(from)) };
         same_length(to.len(), from.len() as u64)?;
         self.require_own(to.uses)?;
+        self.enter()?;
         let mut address = self.writes(&mut to)?;
         if self.backend().host_access().is_some() {
             return to.into_mut_slice().map(|bytes| bytes.copy_from_slice(from));
@@ -146,6 +154,7 @@ impl Stream {
         };
         same_length(to.len() as u64, from.len())?;
         self.require_own(from.uses)?;
+        self.enter()?;
         let mut address = self.reads(from)?;
         if self.backend().host_access().is_some() {
             self.wait_until_idle()?;

@@ -71,6 +71,7 @@ impl Uses {
 
     /// Readies `stream` to read.
     pub fn read_on(&self, stream: &Stream) -> Result<(), Error> {
+        self.refuse_temporary()?;
         let is_ordered = |reader: &Reader| reader.ordered && reader.stream == *stream;
         if stream == self.writer() || self.readers.lock().iter().any(is_ordered) {
             return Ok(());
@@ -89,6 +90,7 @@ impl Uses {
 
     /// Readies `stream` to write.
     pub fn write_on(&mut self, stream: &Stream) -> Result<(), Error> {
+        self.refuse_temporary()?;
         if self.readers.get_mut().is_empty() && stream == self.writer() {
             return Ok(());
         }

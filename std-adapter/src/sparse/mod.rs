@@ -73,6 +73,11 @@ impl Stream {
         chunk_bytes: u64,
     ) -> Result<SparseBuffer, Error> {
         let request = request.into();
+        if self.is_for_capture() {
+            return Err(Error::Capturing);
+        }
+        let attached = self.attached_for(&request);
+        let request = request.or_budget(attached.as_ref());
         let page_size = pages_of(self.backend())?.page_size();
         let size = request.block.rounded_size(page_size)?;
         if request.block.alignment() > page_size {
@@ -153,6 +158,18 @@ impl SparseBuffer {
                 self.let_go(gap);
             }
         })
+    }
+
+    /// As [`SparseBuffer::back`], but it never waits for a stream or a disk.
+    ///
+    /// # Errors
+    /// As [`SparseBuffer::back`], and [`Error::WouldBlock`] in place of a wait or a spill.
+    pub fn try_back(&mut self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<(), Error> {
+        let flags = self.flags;
+        self.flags |= Flags::NEVER_BLOCK;
+        let outcome = self.back(stream, range);
+        self.flags = flags;
+        outcome
     }
 
     /// Takes the backing from a range, after the work queued so far on `stream`

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Ranges {
     ends_by_start: BTreeMap<u64, u64>,
     bytes: u64,

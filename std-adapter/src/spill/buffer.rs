@@ -85,6 +85,7 @@ impl Buffer {
     #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
     pub fn into_spillable(self) -> Result<Spillable, Rejected<Self>> {
         let mut request = Request::new(self.len());
+        request.flags = Flags::UNATTACHED;
         request.budget = self.charge.as_ref().map(|charge| charge.budget());
         match Entry::new(&self.uses.home, &request, None) {
             Ok(entry) => Ok(Spillable::around(entry, Memory::Block(self))),

@@ -29,6 +29,15 @@ fn failure(call: &'static str, cause: &'static str) -> Error {
     BackendError::new(BackendErrorKind::Failed, call, 0, cause).into()
 }
 
+fn no_thread() -> Error {
+    failure("starting a thread", "the system refused")
+}
+
+fn caught<T>(job: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    let panicked = |_| Err(failure("a worker thread", "a handler or hook panicked"));
+    catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(panicked)
+}
+
 /// Lives for as long as a device has spillable buffers.
 pub(super) struct Crew {
     device: Device,
@@ -90,9 +99,7 @@ impl Crew {
             match worker.spawn(move || board.work()) {
                 Ok(_) => jobs.workers += 1,
                 Err(_) if jobs.workers > 0 => {}
-                Err(_) => {
-                    return Pending::ready(Err(failure("starting a thread", "the system refused")));
-                }
+                Err(_) => return Pending::ready(Err(no_thread())),
             }
         }
         let promise = Arc::new(Promise::new(None));
@@ -101,10 +108,7 @@ impl Crew {
             registry: Some(entry.tiers().registry.clone()),
         };
         // The job's captures are dropped first, so whoever waits for it can tear the device down.
-        let run = move || {
-            let panicked = |_| Err(failure("a move", "a handler or hook panicked"));
-            promise.keep(catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(panicked));
-        };
+        let run = move || promise.keep(caught(job));
         let key = Arc::as_ptr(entry).addr();
         jobs.waiting.push_back((key, Box::new(run)));
         self.board.posted.notify_all();
@@ -177,16 +181,33 @@ impl<T> Promise<T> {
     }
 }
 
-/// A move or a pin that a worker thread is making. Wait for it, await it on any
+/// A move, a pin or a wait that a worker thread is making. Wait for it, await it on any
 /// executor, or drop it: it goes on, and its result is dropped.
 pub struct Pending<T = ()> {
     promise: Arc<Promise<T>>,
-    /// `None` if it was ready from the start.
+    /// `None` if a wait for it is no stall of the spill tiers.
     registry: Option<Arc<Registry>>,
 }
 
 impl<T> Pending<T> {
-    pub(super) fn ready(outcome: Result<T, Error>) -> Self {
+    /// Runs `job` on a new thread, for a wait that should hold up no worker.
+    pub(crate) fn on_a_thread(job: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Self
+    where
+        T: Send + 'static,
+    {
+        let promise = Arc::new(Promise::new(None));
+        let theirs = promise.clone();
+        let waiter = thread::Builder::new().name("stowmem-wait".into());
+        match waiter.spawn(move || theirs.keep(caught(job))) {
+            Ok(_) => Self {
+                promise,
+                registry: None,
+            },
+            Err(_) => Self::ready(Err(no_thread())),
+        }
+    }
+
+    pub(crate) fn ready(outcome: Result<T, Error>) -> Self {
         Self {
             promise: Arc::new(Promise::new(Some(outcome))),
             registry: None,

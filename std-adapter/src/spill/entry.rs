@@ -130,6 +130,11 @@ impl Entry {
         request: &Request<'_>,
         origin: Option<Box<dyn Source>>,
     ) -> Result<Arc<Self>, Error> {
+        if home.is_for_capture() {
+            return Err(Error::Capturing);
+        }
+        let attached = home.attached_for(request);
+        let request = &request.or_budget(attached.as_ref());
         let (tiers, len) = (&home.shared().tiers, request.len());
         let mut footprint = request.block.with_size(len.max(1)).rounded_size(GRANULE)?;
         let tag = request.block.tag_name().map(Name::new).transpose()?;
@@ -137,7 +142,7 @@ impl Entry {
         let mut state = State::default();
         if request.flags.contains(Flags::KEEP_ADDRESS) && len > 0 {
             let mut request = *request;
-            request.flags = Flags::NO_HANDLER;
+            request.flags = Flags::NO_HANDLER | Flags::UNATTACHED;
             let range = home.alloc_sparse(request)?;
             footprint = len.next_multiple_of(range.chunk_bytes());
             state.vacant = Some(range);
@@ -169,7 +174,7 @@ impl Entry {
     pub fn request(&self) -> Request<'_> {
         let mut request = Request::new(self.len).align(self.align);
         request.budget = self.owner.budget(Tier::Device);
-        request.flags = Flags::NO_HANDLER;
+        request.flags = Flags::NO_HANDLER | Flags::UNATTACHED;
         if let Some(tag) = &self.tag {
             request = request.tag(tag.as_str());
         }

@@ -1,6 +1,9 @@
 //! What servers and query engines need: sparse buffers, waiting and graphs.
 
+mod graphs;
+mod guarantee;
 mod sparse;
+mod waiting;
 
 use stowmem::{Device, Stream, View};
 use stowmem_sim::Sim;

@@ -1,0 +1,143 @@
+//! The memory that a pool's graphs share for their temporaries.
+//!
+//! A1. It is live in the device's pool, so nobody else is ever given it.
+//! A2. Memory is taken from the start, so one number, a *reach*, says how much a
+//!     graph needs: bytes of the sparse buffer, or a count of segments.
+//! A3. Growing never waits, spills or calls the handler.
+
+use crate::{Budget, Buffer, Error, GIB, MIB, Request, SparseBuffer, Stream};
+use std::collections::BTreeSet;
+use stowmem_core::{BareHeap, Block, Growing};
+
+const TAG: &str = "graphs";
+/// The addresses to reserve on a device of unknown size.
+const DEFAULT_SPAN: u64 = 256 * GIB;
+/// The least that an arena with no pages grows by.
+const SEGMENT_BYTES: u64 = 2 * MIB;
+
+enum Store {
+    Paged(Box<SparseBuffer>),
+    Segments(Vec<Buffer>),
+}
+
+pub(super) struct Arena {
+    /// An ordinary stream that runs no work of its own, for the store to be allocated on.
+    pub home: Stream,
+    pub budget: Option<Budget>,
+    store: Store,
+    heap: BareHeap<Growing>,
+    /// The address at which each live block ends.
+    ends: BTreeSet<u64>,
+}
+
+fn request(len: u64, budget: Option<&Budget>) -> Request<'_> {
+    Request::new(len).tag(TAG).never_block().or_budget(budget)
+}
+
+impl Arena {
+    pub fn new(home: Stream, budget: Option<&Budget>) -> Result<Self, Error> {
+        let span = request(home.backend().capacity().unwrap_or(DEFAULT_SPAN), budget);
+        home.budget_for(&span)?;
+        let mut heap = BareHeap::new();
+        let store = if home.backend().pages().is_some() {
+            let sparse = home.alloc_sparse(span)?;
+            heap.add_range(sparse.address(), sparse.len())?;
+            Store::Paged(Box::new(sparse))
+        } else {
+            Store::Segments(Vec::new())
+        };
+        Ok(Self {
+            home,
+            budget: budget.cloned(),
+            store,
+            heap,
+            ends: BTreeSet::new(),
+        })
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        match &self.store {
+            Store::Paged(sparse) => sparse.held_bytes(),
+            Store::Segments(segments) => segments.iter().map(Buffer::len).sum(),
+        }
+    }
+
+    pub fn alloc(&mut self, len: u64, align: u64) -> Result<Block, Error> {
+        let wanted = stowmem_core::Request::new(len).align(align);
+        let block = match (self.heap.alloc(wanted), &mut self.store) {
+            (Err(error), Store::Segments(segments)) if error.is_out_of_memory() => {
+                let size = wanted.rounded_size(crate::cache::GRANULE)?;
+                let take = |size| {
+                    self.home
+                        .alloc(request(size, self.budget.as_ref()).align(align))
+                };
+                let segment = take(size.max(SEGMENT_BYTES)).or_else(|_| take(size))?;
+                self.heap.add_range(segment.address(), segment.len())?;
+                segments.push(segment);
+                self.heap.alloc(wanted)?
+            }
+            (block, _) => block?,
+        };
+        self.ends.insert(block.address() + block.size());
+        let reach = self.reach_of(block.address(), block.size());
+        if let Store::Paged(sparse) = &mut self.store
+            && let Err(error) = sparse.back(&self.home, ..reach)
+        {
+            self.free(block);
+            return Err(error);
+        }
+        Ok(block)
+    }
+
+    pub fn free(&mut self, block: Block) {
+        self.ends.remove(&(block.address() + block.size()));
+        let freed = self.heap.free(block);
+        debug_assert!(freed.is_ok(), "each of the arena's blocks comes back once");
+    }
+
+    /// The least reach that covers these bytes of a block.
+    pub fn reach_of(&self, address: u64, len: u64) -> u64 {
+        match &self.store {
+            Store::Paged(sparse) => address + len - sparse.address(),
+            Store::Segments(segments) => {
+                let holds =
+                    |segment: &Buffer| address.wrapping_sub(segment.address()) < segment.len();
+                segments
+                    .iter()
+                    .position(holds)
+                    .map_or(0, |at| at as u64 + 1)
+            }
+        }
+    }
+
+    /// Gives back what lies past `reach` and the live blocks, after the launches so far.
+    pub fn shrink(&mut self, reach: u64) -> Result<(), Error> {
+        match &mut self.store {
+            Store::Paged(sparse) => {
+                let live = self.ends.last().map_or(0, |end| end - sparse.address());
+                sparse.release(&self.home, reach.max(live)..)
+            }
+            // A heap can't give up a range, and a new one would not know the live blocks.
+            Store::Segments(_) if !self.ends.is_empty() => Ok(()),
+            Store::Segments(segments) => {
+                let mut heap = BareHeap::new();
+                for segment in segments.iter().take(reach as usize) {
+                    heap.add_range(segment.address(), segment.len())?;
+                }
+                self.heap = heap;
+                segments.truncate(reach as usize);
+                Ok(())
+            }
+        }
+    }
+
+    /// Makes `stream` come after every launch so far, and the memory outlive its work.
+    pub fn write_on(&mut self, stream: &Stream) -> Result<(), Error> {
+        match &mut self.store {
+            Store::Paged(sparse) => sparse.uses.write_on(stream),
+            Store::Segments(segments) => {
+                (segments.iter_mut()).try_for_each(|segment| segment.uses.write_on(stream))
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Waiting for memory and for streams, on any executor or on none.
+//!
+//! W1. No poll waits for a stream or a disk. What would is done by a thread of its
+//!     own, which sleeps meanwhile.
+//! W2. A future that is dropped leaves nothing charged or allocated.
+
+mod attach;
+mod block;
+
+pub use attach::Attachment;
+pub use block::Wait;
+
+use crate::cache::GRANULE;
+use crate::request::Flags;
+use crate::{Buffer, Error, Event, Pending, Request, Stream};
+use stowmem_core::backend::EventKind;
+use stowmem_core::{Mark, Name};
+
+impl Stream {
+    /// As [`Stream::alloc`], but it waits in line for the request's budget, and its
+    /// polls never wait for a stream or a disk. Dropping the future cancels it.
+    ///
+    /// Only a budget has a line: with none, a device that is full of live buffers
+    /// is still an error. [`Wait`] makes this a blocking call with a timeout.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use stowmem::{Budget, Device, Error, MIB, Request, Wait, host::Host};
+    /// let stream = Device::new(Host::new())?.new_stream()?;
+    /// let query = Budget::new("query", MIB)?;
+    /// let alloc = || stream.alloc_async(Request::new(MIB).budget(&query));
+    ///
+    /// let first = alloc().wait()?;
+    /// assert_eq!(alloc().wait_timeout(Duration::ZERO).unwrap_err(), Error::TimedOut);
+    /// std::thread::spawn(move || drop(first));
+    /// let second = alloc().wait()?;
+    /// # Ok::<(), stowmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Stream::alloc`]; at once, for a request that can never fit.
+    /// [`Error::InvalidArgument`] on a [borrowed](crate::Device::borrow_stream) stream.
+    pub async fn alloc_async<'r>(&self, request: impl Into<Request<'r>>) -> Result<Buffer, Error> {
+        let request = request.into();
+        if self.is_borrowed() {
+            return Err(Error::InvalidArgument(
+                "a borrowed stream can't be used after the call that passes it",
+            ));
+        }
+        self.enter()?;
+        let attached = self.attached_for(&request);
+        let mut request = request.or_budget(attached.as_ref());
+        let mut charge = None;
+        if let Some(budget) = self.budget_for(&request)?.filter(|_| request.len() > 0) {
+            let bytes = request.block.rounded_size(GRANULE)?;
+            charge = match self.unblocked(&request, Self::charge).await {
+                Err(error) if error.is_shortage() => Some(budget.reserve_async(bytes).await?),
+                charge => charge?,
+            };
+        }
+        request.flags |= Flags::PREPAID | Flags::UNATTACHED;
+        let alloc = |stream: &Self, request: &Request<'_>| stream.alloc(*request);
+        let mut buffer = self.unblocked(&request, alloc).await?;
+        buffer.charge = charge;
+        Ok(buffer)
+    }
+
+    /// Ends when the work queued on the stream so far has, with the result that
+    /// [`Stream::synchronize`] would give. Await it on any executor.
+    pub fn finished(&self) -> Pending {
+        let panics = self.line().panics.clone();
+        match self.sleepers_event() {
+            Ok(event) if event.is_finished() == Ok(true) => Pending::ready(panics.report()),
+            Ok(event) => Pending::on_a_thread(move || event.synchronize().and(panics.report())),
+            Err(error) => Pending::ready(Err(error)),
+        }
+    }
+
+    /// An event for the work so far, on which a thread sleeps and does not spin.
+    fn sleepers_event(&self) -> Result<Event, Error> {
+        let event = self.device().new_event(EventKind::Blocking)?;
+        event.record(self)?;
+        Ok(event)
+    }
+
+    /// Runs `call` here if it needs no wait, and otherwise on a thread of its own.
+    async fn unblocked<T: Send + 'static>(
+        &self,
+        request: &Request<'_>,
+        call: fn(&Self, &Request<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mark = match call(self, &request.never_block()) {
+            Err(Error::WouldBlock { mark }) => mark,
+            // The handler may yet make room, and may block in doing so.
+            Err(error) if error.is_shortage() && self.shared().handler.is_some() => Mark::IDLE,
+            outcome => return outcome,
+        };
+        let (stream, budget) = (self.clone(), request.budget.cloned());
+        let tag = request.block.tag_name().map(Name::new).transpose()?;
+        let plain = request.without_references();
+        let job = move || {
+            let request = plain.or_budget(budget.as_ref());
+            stream.sleep_until(mark)?;
+            call(
+                &stream,
+                &tag.as_ref()
+                    .map_or(request, |tag| request.tag(tag.as_str())),
+            )
+        };
+        Pending::on_a_thread(job).await
+    }
+
+    /// Waits for `mark`. A wait on the line's own events would spin, on CUDA.
+    fn sleep_until(&self, mark: Mark) -> Result<(), Error> {
+        let central = self.shared().central.lock();
+        let is_ours = !mark.is_idle() && mark.timeline().index() < central.lines.slots.len();
+        let Some(fence) = is_ours.then(|| central.lines.fence(mark)) else {
+            return Ok(());
+        };
+        drop(central);
+        let watcher = self.device().new_stream()?;
+        watcher.order_after(&fence)?;
+        watcher.sleepers_event()?.synchronize()
+    }
+}
