@@ -20,7 +20,7 @@ pub(super) struct Ladder<'a, S: Storage> {
     pub progress: &'a mut dyn Progress,
 }
 
-/// How freely to take new memory.
+/// How large to make a new segment.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fit {
     /// In large pieces, which save driver calls.
@@ -32,6 +32,7 @@ pub(super) enum Fit {
 impl<S: Storage> Ladder<'_, S> {
     pub fn climb(&mut self, want: &Want) -> Result<Block, Error> {
         let held_before = self.supply.held_bytes();
+        self.judge_tightness(want);
         let error = match self.try_cheaply(want) {
             // Idle memory takes up bookkeeping too.
             Err(error)
@@ -56,10 +57,7 @@ impl<S: Storage> Ladder<'_, S> {
     fn try_cheaply(&mut self, want: &Want) -> Result<Block, Error> {
         let found = self.heap.layout.search(want, Effort::Quick, self.progress);
         if let Some(window) = found.ready.filter(|window| window.missing_bytes == 0) {
-            return self
-                .heap
-                .layout
-                .claim(window.first, window.start, want, self.progress);
+            return self.fill(window, want);
         }
         self.refuse_if_doomed(want)?;
         let paged = self.heap.page_size(self.supply).is_some();
@@ -79,7 +77,7 @@ impl<S: Storage> Ladder<'_, S> {
             found.cheapest()
         };
         match window {
-            Some(window) => self.fill(window, want, Fit::Roomy),
+            Some(window) => self.fill(window, want),
             None => self.extend(want, Fit::Roomy),
         }
     }
@@ -92,7 +90,7 @@ impl<S: Storage> Ladder<'_, S> {
             .search(want, Effort::Thorough, self.progress)
             .backed()
         {
-            return self.fill(window, want, Fit::Exact);
+            return self.fill(window, want);
         }
         if let Some(mark) = self.heap.layout.unfinished(None, self.progress) {
             return Err(Error::WouldBlock { mark });
@@ -104,18 +102,22 @@ impl<S: Storage> Ladder<'_, S> {
             .search(want, Effort::Thorough, self.progress)
             .cheapest()
         {
-            Some(window) => self.fill(window, want, Fit::Exact),
+            Some(window) => self.fill(window, want),
             None => self.extend(want, Fit::Exact),
         };
         outcome.map_err(|error| self.explain(error, want))
     }
 
     /// Backs what a window lacks, and hands it out.
-    fn fill(&mut self, window: Window, want: &Want, fit: Fit) -> Result<Block, Error> {
-        let mut from = window.first;
-        if window.missing_bytes > 0 {
+    fn fill(&mut self, window: Window, want: &Want) -> Result<Block, Error> {
+        let (mut from, end) = (window.first, window.start + want.size);
+        let tight = self.heap.fine_bytes > 0;
+        if tight || window.missing_bytes > 0 {
             from = self.heap.layout.anchor(from);
-            self.back(from, window.start..window.start + want.size, want, fit)?;
+            if tight {
+                self.refine(from, end, want)?;
+            }
+            self.back(from, window.start..end, want)?;
         }
         self.heap
             .layout
@@ -134,7 +136,7 @@ impl<S: Storage> Ladder<'_, S> {
             .node(fence)
             .address
             .next_multiple_of(want.align);
-        self.back(fence, start..start + want.size, want, fit)?;
+        self.back(fence, start..start + want.size, want)?;
         self.heap.layout.claim(fence, start, want, self.progress)
     }
 
@@ -188,12 +190,21 @@ impl<S: Storage> Ladder<'_, S> {
             .min(self.supply.headroom_bytes())
     }
 
+    /// The most that the heap could hold.
+    pub fn ceiling_bytes(&self) -> u64 {
+        self.supply.held_bytes().saturating_add(self.spare_bytes())
+    }
+
+    /// The most bytes that will ever have been live, once the request is served.
+    pub fn live_peak_bytes(&self, want: &Want) -> u64 {
+        self.supply
+            .live_peak_bytes()
+            .max(self.supply.live_bytes().saturating_add(want.size))
+    }
+
     /// What the heap may take before it should reuse idle memory instead.
     pub fn slack_bytes(&self, want: &Want) -> u64 {
-        let peak = self
-            .supply
-            .live_peak_bytes()
-            .max(self.supply.live_bytes().saturating_add(want.size));
+        let peak = self.live_peak_bytes(want);
         let allowed =
             peak.saturating_add((peak / 100).saturating_mul(self.heap.slack_percent.into()));
         allowed

@@ -34,6 +34,11 @@ pub(super) struct Tenant {
     pub tag: TagId,
 }
 
+#[inline(always)]
+fn lane_of(zone: Zone, timeline: Timeline) -> usize {
+    timeline.index() * 4 + zone as usize
+}
+
 impl<S: Storage> Layout<S> {
     pub const fn new() -> Self {
         Self {
@@ -67,6 +72,7 @@ impl<S: Storage> Layout<S> {
         &self.nodes[id as usize]
     }
 
+    #[inline(always)]
     pub fn lanes(&self) -> &[Lane] {
         self.lanes.as_flattened()
     }
@@ -81,10 +87,27 @@ impl<S: Storage> Layout<S> {
         }
     }
 
-    /// Serves `size` bytes from a lane in constant time.
+    /// The bin whose first node the fast path would give `size` bytes from, and that node.
     ///
     /// It tries the head of the size's own bin before the higher bins, where any
     /// node would do: that head is often the hole that an equal block just left.
+    #[inline(always)]
+    fn choose(&self, lane: usize, size: u64) -> Option<(usize, Id)> {
+        let lists = self.lanes().get(lane)?;
+        let mut bin = bin_of(size, self.granule_log2);
+        if self.nodes.get(lists.heads[bin] as usize)?.size < size {
+            bin = lists.above(bin)?;
+        }
+        Some((bin, lists.heads[bin % BINS]))
+    }
+
+    /// The hole that [`Layout::take`] would use.
+    pub fn peek(&self, zone: Zone, timeline: Timeline, size: u64) -> Option<&Node> {
+        self.choose(lane_of(zone, timeline), size)
+            .map(|(_, id)| self.node(id))
+    }
+
+    /// Serves `size` bytes from a lane in constant time.
     #[inline(always)]
     pub fn take(
         &mut self,
@@ -93,17 +116,10 @@ impl<S: Storage> Layout<S> {
         size: u64,
         tenant: Tenant,
     ) -> Option<Block> {
+        let lane = lane_of(zone, timeline);
+        let (bin, id) = self.choose(lane, size)?;
         let (owner, serial) = (self.owner, self.next_serial());
         let mut links = self.links();
-        let lane = timeline.index() * 4 + zone as usize;
-        let lists = links.lanes.get(lane)?;
-        let mut bin = bin_of(size, links.granule_log2);
-        let mut id = lists.heads[bin];
-        if links.node(id).size < size {
-            let lists = &links.lanes[lane];
-            bin = lists.above(bin)?;
-            id = lists.heads[bin % BINS];
-        }
         let hole = *links.node(id);
         let word = hole.word.made_live(serial);
         let padding = (size - tenant.requested_bytes) as u32;

@@ -3,11 +3,13 @@
 //!
 //! `layout` and `links` are the constant-time arithmetic. The rest runs only
 //! when a timeline's own free blocks can't serve a request: `ladder` decides
-//! what to try, `search` finds a place, and `paging` or `segments` get memory.
+//! what to try, `search` finds a place, and `segments`, or `chunks` and
+//! `paging`, get memory.
 
 mod bare;
 mod bins;
 mod check;
+mod chunks;
 mod ladder;
 mod layout;
 mod links;
@@ -45,6 +47,10 @@ pub struct Heap<S: Storage> {
     ranges: S::Regions<Range>,
     /// Sorted by address.
     mappings: S::Regions<Mapping>,
+    /// The size of new chunks while memory is tight, and otherwise 0.
+    fine_bytes: u64,
+    /// How much would have been held if the backend had not last refused.
+    refused_at: Option<u64>,
     small_below: u64,
     segment_bytes: u64,
     slack_percent: u32,
@@ -67,7 +73,9 @@ impl<S: Storage> Heap<S> {
             layout: Layout::new(),
             ranges: Table::EMPTY,
             mappings: Table::EMPTY,
-            small_below: MIB,
+            fine_bytes: 0,
+            refused_at: None,
+            small_below: MIB / 2,
             segment_bytes: 2 * MIB,
             slack_percent: 8,
             use_pages: true,
@@ -86,7 +94,7 @@ impl<S: Storage> Heap<S> {
         Ok(heap)
     }
 
-    /// Keeps blocks under this size apart from larger ones. The default is 1 MiB.
+    /// Keeps blocks under this size apart from larger ones. The default is 512 KiB.
     #[must_use]
     pub const fn small_below(mut self, bytes: u64) -> Self {
         self.small_below = bytes;
@@ -183,19 +191,17 @@ impl<S: Storage> Place for Heap<S> {
 
     #[inline(always)]
     fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
-        if request.alignment() > self.layout.granule() {
+        let (zone, timeline) = (self.zone_for(request, size), request.timeline());
+        if request.alignment() > self.layout.granule()
+            || (self.fine_bytes > 0 && self.would_strand(zone, timeline, size))
+        {
             return None;
         }
         let tenant = Tenant {
             requested_bytes: request.size(),
             tag,
         };
-        self.layout.take(
-            self.zone_for(request, size),
-            request.timeline(),
-            size,
-            tenant,
-        )
+        self.layout.take(zone, timeline, size, tenant)
     }
 
     #[cold]

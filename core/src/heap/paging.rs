@@ -7,13 +7,13 @@
 #![allow(unsafe_code, reason = "calls the backend's page operations")]
 
 use super::Range;
-use super::ladder::{Fit, Ladder};
+use super::ladder::Ladder;
 use super::node::{Id, Word, Zone};
 use super::search::Want;
 use crate::backend::{Chunk, Pages};
 use crate::placement::Supply;
 use crate::storage::Table;
-use crate::{Error, GIB, MIB, Mark, Storage};
+use crate::{Error, GIB, Mark, Progress, Storage, Timeline};
 use core::ops::Range as Span;
 
 /// The address of a chunk that is mapped nowhere. It sorts last.
@@ -33,18 +33,14 @@ impl Mapping {
 
 /// A chunk that could be unmapped now.
 #[derive(Clone, Copy)]
-struct Idle {
-    mapping: Mapping,
+pub(super) struct Idle {
+    pub mapping: Mapping,
     /// The node in which it starts.
-    node: Id,
+    pub node: Id,
 }
 
 fn pages(supply: &dyn Supply) -> Result<&dyn Pages, Error> {
     supply.backend().pages().ok_or(Error::Unsupported("pages"))
-}
-
-fn power_of_two_below(bytes: u64) -> u64 {
-    1 << bytes.max(1).ilog2()
 }
 
 impl<S: Storage> Ladder<'_, S> {
@@ -93,142 +89,65 @@ impl<S: Storage> Ladder<'_, S> {
         Ok(fence)
     }
 
-    /// The most that the heap could hold.
-    fn ceiling_bytes(&self) -> u64 {
-        self.supply.held_bytes().saturating_add(self.spare_bytes())
-    }
-
-    /// Backs the gaps in `window`, a row of vacant nodes after `anchor`.
-    pub fn back(
-        &mut self,
-        anchor: Id,
-        window: Span<u64>,
-        want: &Want,
-        fit: Fit,
-    ) -> Result<(), Error> {
-        let mut source = None;
-        loop {
-            let layout = &self.heap.layout;
-            let row = layout
-                .from(layout.node(anchor).after)
-                .take_while(|node| node.address < window.end);
-            let Some(&gap) = row
-                .into_iter()
-                .find(|node| node.word.is_gap() && node.end() > window.start)
-            else {
-                return Ok(());
-            };
-            let address = gap.address.max(window.start & !(want.page_size - 1));
-            let needed = gap.end().min(window.end).next_multiple_of(want.page_size) - address;
-            let most =
-                (gap.end() - address).min(needed.saturating_add(self.overhang_bytes(want, fit)));
-
-            self.heap.mappings.ensure_room(1, "chunks")?;
-            // Two cuts where a chunk leaves, and two where it lands.
-            self.heap.layout.secure_nodes(4)?;
-            let chunk = self.find_chunk(needed, most, &window, want, &mut source)?;
-            self.map(address, chunk)?;
-            let word = Word::free(gap.word.zone(), Mark::new(want.timeline, 0));
-            let mut links = self.heap.layout.links();
-            let id = links.isolate(anchor, address, address + chunk.size);
-            links.vacate(id, word);
-        }
-    }
-
-    /// The usual size of a chunk. Large chunks save driver calls, but a block
-    /// that ends inside one strands the rest, so they are small beside the heap.
-    fn chunk_bytes(&self, want: &Want) -> u64 {
-        let heap_bytes = self.supply.held_bytes().saturating_add(want.size);
-        let bytes = (self.ceiling_bytes() / 512)
-            .min(heap_bytes / 64)
-            .min(32 * MIB);
-        if want.zone == Zone::Small {
-            want.page_size
-        } else {
-            power_of_two_below(bytes).max(want.page_size)
-        }
-    }
-
-    /// How far a chunk may reach past the block that it is mapped for.
-    fn overhang_bytes(&self, want: &Want, fit: Fit) -> u64 {
-        if fit == Fit::Exact {
-            0
-        } else {
-            self.chunk_bytes(want) - want.page_size
-        }
-    }
-
-    /// Gets an unmapped chunk of at most `most` bytes, towards the `needed` ones.
-    /// `source` is where the last idle chunk for this window was found.
-    fn find_chunk(
-        &mut self,
-        needed: u64,
-        most: u64,
-        window: &Span<u64>,
-        want: &Want,
-        source: &mut Option<Id>,
-    ) -> Result<Chunk, Error> {
-        let usual = self.chunk_bytes(want);
-        let mut size = usual.min(most);
-        let mut full = false;
-        loop {
-            if (full || size > self.slack_bytes(want))
-                && let Some(idle) = self.find_idle(window, want.page_size, source)
-            {
-                let chunk = self.unmap(idle)?;
-                if chunk.size <= most {
-                    return Ok(chunk);
-                }
-                self.destroy(chunk)?;
-                full = false;
-                continue;
-            }
-            if full || size > self.slack_bytes(want) {
-                size = size.min(needed);
-            }
-            size = size
-                .min(self.spare_bytes() & !(want.page_size - 1))
-                .max(want.page_size);
-            match self.supply.create_chunk(size) {
-                // Others use the device too, so it can be full sooner than its capacity says.
-                Err(error) if error.is_out_of_memory() && !full => full = true,
-                Err(error) if error.is_out_of_memory() && size > want.page_size => {
-                    size = (size / 2).next_multiple_of(want.page_size);
-                }
-                outcome => return outcome,
-            }
-        }
-    }
-
     /// An idle chunk outside `window`, from a node of about `least` bytes or more.
-    fn find_idle(
+    /// `source` is the node where the last one was found.
+    pub fn find_idle(
         &mut self,
         window: &Span<u64>,
         least: u64,
         source: &mut Option<Id>,
     ) -> Option<Idle> {
+        let (heap, progress) = (&*self.heap, &mut *self.progress);
         // The node may have changed or been reused since. Any free node will do.
-        if let Some(idle) = source.and_then(|id| self.idle_in(id, window)) {
+        if let Some(idle) = source.and_then(|id| heap.idle_in(id, window, progress)) {
             return Some(idle);
         }
-        let (heap, progress) = (&*self.heap, &mut *self.progress);
+        // The smallest holes are the least likely to be of use where they are.
         let idle = heap
             .layout
             .vacant(least)
             .filter_map(|id| heap.idle_in(id, window, progress));
-        let idle = idle.max_by_key(|idle| idle.mapping.address)?;
+        let idle = idle.min_by_key(|idle| heap.layout.node(idle.node).size)?;
         *source = Some(idle.node);
         Some(idle)
     }
 
-    fn idle_in(&mut self, id: Id, window: &Span<u64>) -> Option<Idle> {
-        self.heap.idle_in(id, window, self.progress)
+    /// `mapping`, which ends in the row after `anchor`, if it is idle.
+    pub fn idle_at(&mut self, anchor: Id, mapping: Mapping) -> Option<Idle> {
+        let layout = &self.heap.layout;
+        let mut node = layout.node(anchor).after;
+        while layout.node(node).end() <= mapping.address {
+            node = layout.node(node).after;
+        }
+        let idle = layout.node(node).address <= mapping.address
+            && self.heap.is_idle(mapping, node, self.progress);
+        idle.then_some(Idle { mapping, node })
     }
 
-    /// Maps a chunk, or gives it back. There must be room to list it.
-    fn map(&mut self, address: u64, chunk: Chunk) -> Result<(), Error> {
+    /// Secures the bookkeeping to map a chunk, before it is made.
+    pub fn secure_room_for_chunk(&mut self) -> Result<(), Error> {
+        self.heap.mappings.ensure_room(1, "chunks")?;
+        self.heap.layout.secure_nodes(2)
+    }
+
+    /// Turns part of a gap in the row after `anchor` into free memory, or else
+    /// gives the chunk back. Room for it must have been secured.
+    pub fn map(
+        &mut self,
+        anchor: Id,
+        address: u64,
+        chunk: Chunk,
+        zone: Zone,
+        timeline: Timeline,
+    ) -> Result<(), Error> {
         // SAFETY: the chunk is ours and unmapped, and the addresses are in a gap of a reserved range.
-        if let Err(error) = unsafe { pages(self.supply)?.map(address, chunk) } {
+        let map = |pages: &dyn Pages| unsafe { pages.map(address, chunk) };
+        if let Err(error) = self
+            .heap
+            .layout
+            .secure_nodes(2)
+            .and_then(|()| pages(self.supply).and_then(map))
+        {
             let _ = self.destroy(chunk);
             return Err(error);
         }
@@ -236,13 +155,16 @@ impl<S: Storage> Ladder<'_, S> {
         self.heap
             .mappings
             .insert_at(index, Mapping { address, chunk });
+        let mut links = self.heap.layout.links();
+        let id = links.isolate(anchor, address, address + chunk.size);
+        links.vacate(id, Word::free(zone, Mark::new(timeline, 0)));
         Ok(())
     }
 
     /// Turns an idle chunk's addresses into a gap, and gives the chunk.
-    fn unmap(&mut self, Idle { mapping, node }: Idle) -> Result<Chunk, Error> {
+    pub fn unmap(&mut self, Idle { mapping, node }: Idle) -> Result<Chunk, Error> {
         self.heap.layout.secure_nodes(2)?;
-        // SAFETY: by P1 the chunk is mapped there, and `idle_in` found it as P2 asks.
+        // SAFETY: by P1 the chunk is mapped there, and `is_idle` found it as P2 asks.
         unsafe { pages(self.supply)?.unmap(mapping.address, mapping.chunk)? };
         let index = self.heap.mapping_from(mapping.address);
         self.heap.mappings.remove_at(index);
@@ -254,7 +176,7 @@ impl<S: Storage> Ladder<'_, S> {
     }
 
     /// Gives an unmapped chunk back, or keeps it loose. There must be room to list it.
-    fn destroy(&mut self, chunk: Chunk) -> Result<(), Error> {
+    pub fn destroy(&mut self, chunk: Chunk) -> Result<(), Error> {
         self.supply.destroy_chunk(chunk).inspect_err(|_| {
             let index = self.heap.mappings.len();
             self.heap.mappings.insert_at(
@@ -327,12 +249,7 @@ impl<S: Storage> super::Heap<S> {
     }
 
     /// The last idle chunk that starts in node `id` and lies outside `window`.
-    fn idle_in(
-        &self,
-        id: Id,
-        window: &Span<u64>,
-        progress: &mut dyn crate::Progress,
-    ) -> Option<Idle> {
+    fn idle_in(&self, id: Id, window: &Span<u64>, progress: &mut dyn Progress) -> Option<Idle> {
         let node = self.layout.node(id);
         if !node.word.is_free() {
             return None;
@@ -345,16 +262,19 @@ impl<S: Storage> super::Heap<S> {
         let mut outside = starting_here
             .filter(|m| m.end() <= window.start || m.address >= window.end)
             .take(2);
-        let &mapping = outside.find(|mapping| {
-            let under = self
-                .layout
-                .from(id)
-                .take_while(|node| node.address < mapping.end());
-            under.clone().all(|node| node.word.is_free())
-                && under
-                    .map(|node| node.word.mark())
-                    .all(|mark| mark.is_idle() || progress.is_finished(mark))
-        })?;
+        let &mapping = outside.find(|&&mapping| self.is_idle(mapping, id, progress))?;
         Some(Idle { mapping, node: id })
+    }
+
+    /// Whether a chunk that starts in node `id` lies in free nodes whose work has finished.
+    fn is_idle(&self, mapping: Mapping, id: Id, progress: &mut dyn Progress) -> bool {
+        let under = self
+            .layout
+            .from(id)
+            .take_while(|node| node.address < mapping.end());
+        under.clone().all(|node| node.word.is_free())
+            && under
+                .map(|node| node.word.mark())
+                .all(|mark| mark.is_idle() || progress.is_finished(mark))
     }
 }

@@ -3,7 +3,7 @@
 //! Each operation checks everything and secures its nodes before it changes any.
 
 use super::Heap;
-use super::ladder::{Fit, Ladder};
+use super::ladder::Ladder;
 use super::layout::{Layout, Tenant};
 use super::search::Want;
 use crate::placement::{Freed, Supply};
@@ -191,7 +191,7 @@ impl<S: Storage> Heap<S> {
             };
             ladder.refuse_if_doomed(&extra)?;
             let held_before = ladder.supply.held_bytes();
-            if let Err(error) = ladder.back(block.ticket.slot, growth, &extra, Fit::Roomy) {
+            if let Err(error) = ladder.back(block.ticket.slot, growth, &extra) {
                 let _ = ladder.trim(held_before);
                 return Err(error);
             }

@@ -85,14 +85,17 @@ unsafe fn on_stream<T>(
     stream: *mut c_void,
     call: impl Fn(&Stream) -> Result<T, Error>,
 ) -> Result<T, Failure> {
-    catch(|| {
-        if stream.is_null() {
-            Ok(call(device(ordinal)?.device.default_stream())?)
-        } else {
-            // SAFETY: the caller promises a live stream.
-            unsafe { on_foreign(ordinal, RawStream(stream as u64), call) }
-        }
-    })
+    catch(
+        #[inline(always)]
+        move || {
+            if stream.is_null() {
+                Ok(call(device(ordinal)?.device.default_stream())?)
+            } else {
+                // SAFETY: the caller promises a live stream.
+                unsafe { on_foreign(ordinal, RawStream(stream as u64), call) }
+            }
+        },
+    )
 }
 
 #[inline(always)]
@@ -117,9 +120,12 @@ pub unsafe extern "C" fn stowmem_malloc(
 ) -> *mut c_void {
     // SAFETY: the caller's promise is the same.
     let address = unsafe {
-        on_stream(device, stream, |stream| {
-            stream.alloc_raw(size.max(1) as u64)
-        })
+        on_stream(
+            device,
+            stream,
+            #[inline(always)]
+            move |stream| stream.alloc_raw(size.max(1) as u64),
+        )
     };
     pointer_or_null(address)
 }
@@ -159,9 +165,12 @@ pub unsafe extern "C" fn stowmem_free(
 ) {
     // SAFETY: the caller's promises are the same.
     let freed = unsafe {
-        on_stream(device, stream, |stream| {
-            stream.free_raw(ptr as u64, size as u64)
-        })
+        on_stream(
+            device,
+            stream,
+            #[inline(always)]
+            move |stream| stream.free_raw(ptr as u64, size as u64),
+        )
     };
     if let Err(failure) = freed
         && !ptr.is_null()
