@@ -2,16 +2,22 @@
 # Opens the HTML report in headless Chromium. Screenshots go to target/browser/out.
 set -euo pipefail
 
-if ! command -v chromium >/dev/null; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null
-fi
-
 work=$PWD/target/browser
-mkdir -p "$work/out"
-cp cli/tests/browser/package.json "$work"
-npm install --prefix "$work" --no-audit --no-fund --silent
 
+install_browser() {
+    if ! command -v chromium >/dev/null; then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null
+    fi
+    mkdir -p "$work/out"
+    cp cli/tests/browser/package.json "$work"
+    npm install --prefix "$work" --no-audit --no-fund --silent
+}
+
+install_browser &
+installing=$!
 cargo build --release -p stowmem-cli
+wait "$installing"
+
 STOWMEM=$PWD/target/release/stowmem CHROMIUM=$(command -v chromium) OUT=$work/out \
     NODE_PATH=$work/node_modules node --test cli/tests/browser/report.test.js

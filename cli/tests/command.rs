@@ -88,6 +88,25 @@ fn every_allocator_completes_on_simulated_and_real_memory() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn every_allocator_keeps_the_rules_of_the_stand_in_cuda_driver() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("trace");
+    fs::write(&path, churn(100).0).unwrap();
+    for allocator in ALLOCATORS {
+        let mut command = stowmem_standin::command(env!("CARGO_BIN_EXE_stowmem"));
+        command.args(["replay", "--backend", "cuda", "--allocator", allocator]);
+        let output = command.arg(&path).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert!(
+            String::from_utf8(output.stdout)
+                .unwrap()
+                .contains("100 blocks checked")
+        );
+    }
+}
+
+#[test]
 fn min_is_a_capacity_that_completes_and_is_kept_to() {
     let (log, peak_live) = churn(100);
     for allocator in ALLOCATORS {

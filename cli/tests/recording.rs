@@ -95,6 +95,23 @@ fn spills_and_restores_are_marked() {
 }
 
 #[test]
+fn a_full_tier_is_not_taken_for_the_size_of_the_device() {
+    let builder = Device::builder(Host::new())
+        .limit(8 * MIB)
+        .spill_to_host(2 * MIB);
+    let device = builder.record(Recording::latest(10)).build().unwrap();
+    let stream = device.default_stream();
+    let weights = stream.alloc_spillable(6 * MIB).unwrap();
+    drop(weights.pin_mut(stream).unwrap());
+    assert!(stream.alloc(4 * MIB).is_err());
+
+    let mut log = Vec::new();
+    device.write_recording(&mut log).unwrap();
+    let trace = Trace::read(&log[..], "", None).unwrap();
+    assert_eq!(trace.failures().next().unwrap().capacity, Some(8 * MIB));
+}
+
+#[test]
 fn a_sparse_buffer_is_recorded_by_its_chunks() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run.csv");

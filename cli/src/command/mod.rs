@@ -114,10 +114,14 @@ impl Job {
             let len = file.metadata()?.len();
             Trace::read(progress.reading(file, len), &path, args.device)
         };
-        let trace = read().map_err(|ReadError { line, cause }| match line {
+        let mut trace = read().map_err(|ReadError { line, cause }| match line {
             Some(line) => format!("{path}:{line}: {cause}"),
             None => format!("{path}: {cause}"),
         })?;
+        if !matches!(args.task, Task::Report { .. }) {
+            // A quarter of a long trace's memory, which only the report shows.
+            trace.times_us = Vec::new();
+        }
         progress.clear();
         for note in &trace.notes {
             tell(&format!("note: {note}"));

@@ -20,6 +20,7 @@ use latest::Latest;
 use row::{HEADER, Row};
 use std::fs::File;
 use std::io::{self, Write};
+use std::iter;
 use std::path::PathBuf;
 
 /// Where a device's rows go.
@@ -98,25 +99,29 @@ impl Stream {
         let (action, address) = match outcome {
             Ok(address) => (Action::Allocate, address),
             Err(Error::WouldBlock { .. }) => return,
-            Err(&error) => (Action::Failure(error, self.capacity_by(error)), 0),
+            Err(&error) => (Action::Failure(error, self.capacity_by(request, error)), 0),
         };
         self.record(action, address, request.len(), request.block.tag_name());
     }
 
     /// The most bytes that could have been live, if `error` is for want of memory.
-    fn capacity_by(&self, error: Error) -> Option<u64> {
+    fn capacity_by(&self, request: &Request<'_>, error: Error) -> Option<u64> {
+        let charged = self.budget_for(request).ok().flatten();
+        let mut charged = iter::successors(charged, |budget| budget.parent());
         let room = match error {
             Error::NeverFits { capacity_bytes, .. } => return Some(capacity_bytes),
             Error::OverLimit {
                 budget,
-                limit_bytes,
-                ..
-            } if budget == self.shared().held.name() => return Some(limit_bytes),
-            Error::OverLimit {
                 used_bytes,
                 limit_bytes,
                 ..
-            } => limit_bytes.saturating_sub(used_bytes),
+            } if charged.any(|own| own.name() == budget) => limit_bytes.saturating_sub(used_bytes),
+            // The limit on held bytes refused, or that of a tier which could have made room.
+            Error::OverLimit { .. } => {
+                let held = &self.shared().held;
+                let most = held.used_bytes().saturating_add(held.headroom_bytes());
+                return Some(most.min(self.backend().capacity().unwrap_or(u64::MAX)));
+            }
             Error::DeviceFull { free_bytes, .. } | Error::Fragmented { free_bytes, .. } => {
                 free_bytes
             }
