@@ -3,7 +3,7 @@
 
 use crate::device::AnyBackend;
 use crate::line::Fence;
-use crate::lines::Lines;
+use crate::lines::{Credit, Lines};
 use crate::raw_table::RawTable;
 use crate::sparse::Leaving;
 use crate::stream::Stream;
@@ -17,9 +17,12 @@ pub(crate) type DevicePool = Pool<Heap<Growing>, AnyBackend, Budgets<'static, St
 
 /// A stream gets an event after this many frees, so that its older holes are
 /// known to be idle without a wait.
-const FREES_PER_EVENT: i64 = 512;
-/// Once there are other streams to take them, also after this many bytes.
-const BYTES_PER_EVENT: i64 = 64 * MIB as i64;
+const FREES_PER_EVENT: u64 = 512;
+/// Once there are other streams to take it, also after freeing this share of what is held.
+const EVENTS_PER_HEAP: u64 = 16;
+/// A borrowed stream needs them more often, since nobody else can record one for it.
+const EVENTS_PER_HEAP_IF_BORROWED: u64 = 256;
+const FEWEST_BYTES_PER_EVENT: u64 = 16 * MIB;
 
 pub(crate) struct Central {
     pub pool: ManuallyDrop<DevicePool>,
@@ -59,19 +62,37 @@ impl Central {
     /// Gives a block back, and says whether its stream is due an event.
     #[inline(always)]
     pub fn put_and_count(&mut self, block: Block, mark: Mark) -> bool {
-        let bytes = if self.lines.slots.len() > 1 {
-            block.size().min(BYTES_PER_EVENT as u64) as i64
-        } else {
-            0
-        };
+        let size = block.size();
         self.put(block, mark);
         let credit = &mut self.lines.slots[mark.timeline().index()].credit;
-        *credit -= bytes + BYTES_PER_EVENT / FREES_PER_EVENT;
-        let due = *credit <= 0;
-        if due {
-            *credit = BYTES_PER_EVENT;
+        match (credit.frees.checked_sub(1), credit.bytes.checked_sub(size)) {
+            (Some(frees), Some(bytes)) => {
+                *credit = Credit { frees, bytes };
+                false
+            }
+            _ => self.renew_credit(mark),
         }
-        due
+    }
+
+    #[cold]
+    fn renew_credit(&mut self, mark: Mark) -> bool {
+        let line = &self.lines.slots[mark.timeline().index()].line;
+        let events = if line.can_signal(u64::MAX) {
+            EVENTS_PER_HEAP
+        } else {
+            EVENTS_PER_HEAP_IF_BORROWED
+        };
+        let share = (self.pool.stats().held_bytes.current / events).max(FEWEST_BYTES_PER_EVENT);
+        let bytes = if self.lines.slots.len() > 1 {
+            share
+        } else {
+            u64::MAX
+        };
+        self.lines.slots[mark.timeline().index()].credit = Credit {
+            frees: FREES_PER_EVENT,
+            bytes,
+        };
+        true
     }
 
     /// Empties one stream's cache into the pool, and says whether it held anything.

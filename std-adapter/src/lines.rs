@@ -17,12 +17,18 @@ use stowmem_core::{Error, Mark, Progress, Timeline};
 /// Nothing tells us when a caller destroys a stream of their own.
 const MAX_ABANDONED: usize = 256;
 
+/// What a stream may free before its next event.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Credit {
+    pub frees: u64,
+    pub bytes: u64,
+}
+
 pub(crate) struct Slot {
     pub line: Arc<Line>,
     pub cache: Arc<QuickMutex<Cache>>,
     pub stream: Weak<StreamInner>,
-    /// Counts down with each free, to the next event.
-    pub credit: i64,
+    pub credit: Credit,
     /// By timeline, the latest epoch that this stream has been made to wait for.
     follows: Vec<u64>,
     polled_in: u64,
@@ -73,7 +79,7 @@ impl Lines {
             line: Arc::new(Line::new(backend.clone(), self.gate.clone(), timeline, 0)),
             cache: Arc::default(),
             stream: Weak::new(),
-            credit: 0,
+            credit: Credit::default(),
             follows: Vec::new(),
             polled_in: 0,
         });

@@ -78,7 +78,7 @@ impl Lane {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.occupied == [0; WORDS]
+        self.occupied.iter().fold(0, |any, word| any | word) == 0
     }
 
     /// Whether the bitmap says just what the heads do.

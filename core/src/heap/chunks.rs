@@ -215,7 +215,11 @@ impl<S: Storage> Heap<S> {
     #[cold]
     #[inline(never)]
     pub(super) fn would_strand(&self, zone: Zone, timeline: Timeline, size: u64) -> bool {
-        let Some(hole) = self.layout.peek(zone, timeline, size) else {
+        let Some(hole) = self
+            .layout
+            .peek(zone, timeline, size)
+            .map(|id| self.layout.node(id))
+        else {
             return false;
         };
         let within_hole = |mapping: super::Mapping| {

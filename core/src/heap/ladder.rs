@@ -55,6 +55,9 @@ impl<S: Storage> Ladder<'_, S> {
     }
 
     fn try_cheaply(&mut self, want: &Want) -> Result<Block, Error> {
+        if let Some(window) = self.heap.layout.finished_hole(want, self.progress) {
+            return self.fill(window, want);
+        }
         let found = self.heap.layout.search(want, Effort::Quick, self.progress);
         if let Some(window) = found.ready.filter(|window| window.missing_bytes == 0) {
             return self.fill(window, want);

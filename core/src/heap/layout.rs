@@ -102,9 +102,8 @@ impl<S: Storage> Layout<S> {
     }
 
     /// The hole that [`Layout::take`] would use.
-    pub fn peek(&self, zone: Zone, timeline: Timeline, size: u64) -> Option<&Node> {
-        self.choose(lane_of(zone, timeline), size)
-            .map(|(_, id)| self.node(id))
+    pub fn peek(&self, zone: Zone, timeline: Timeline, size: u64) -> Option<Id> {
+        self.choose(lane_of(zone, timeline), size).map(|(_, id)| id)
     }
 
     /// Serves `size` bytes from a lane in constant time.

@@ -103,11 +103,17 @@ impl<S: Storage> Ladder<'_, S> {
             return Some(idle);
         }
         // The smallest holes are the least likely to be of use where they are.
-        let idle = heap
-            .layout
-            .vacant(least)
-            .filter_map(|id| heap.idle_in(id, window, progress));
-        let idle = idle.min_by_key(|idle| heap.layout.node(idle.node).size)?;
+        let (layout, mut best) = (&heap.layout, None::<(u64, Idle)>);
+        for lane in layout.lanes().iter().filter(|lane| !lane.is_empty()) {
+            let bound = best.map_or(u64::MAX, |(size, _)| size);
+            let mut smaller = layout
+                .upwards(lane, least)
+                .take_while(|&id| layout.node(id).size < bound);
+            if let Some(idle) = smaller.find_map(|id| heap.idle_in(id, window, progress)) {
+                best = Some((layout.node(idle.node).size, idle));
+            }
+        }
+        let (_, idle) = best?;
         *source = Some(idle.node);
         Some(idle)
     }

@@ -95,6 +95,30 @@ impl<S: Storage> Layout<S> {
         found
     }
 
+    /// The smallest of the holes that other timelines' fast paths would choose and
+    /// have finished with. It costs a few instructions for each timeline.
+    pub fn finished_hole(&self, want: &Want, progress: &mut dyn Progress) -> Option<Window> {
+        let mut best = None::<Window>;
+        for timeline in (0..self.lanes().len() / 4).filter_map(Timeline::new) {
+            let Some(first) = self.peek(want.zone, timeline, want.size) else {
+                continue;
+            };
+            let hole = self.node(first);
+            if best.is_none_or(|best| hole.size < best.rank)
+                && hole.address & (want.align - 1) == 0
+                && is_ready(hole.word, want.timeline, progress)
+            {
+                best = Some(Window {
+                    first,
+                    start: hole.address,
+                    missing_bytes: 0,
+                    rank: hole.size,
+                });
+            }
+        }
+        best
+    }
+
     fn search_quickly(&self, want: &Want, progress: &mut dyn Progress, found: &mut Found) {
         let lanes = || {
             let lanes = self.lanes().iter().enumerate();
@@ -171,7 +195,10 @@ impl<S: Storage> Layout<S> {
         progress: &mut dyn Progress,
         found: &mut Found,
     ) {
-        let Some(start) = from.checked_next_multiple_of(want.align) else {
+        let Some(start) = from
+            .checked_add(want.align - 1)
+            .map(|from| from & !(want.align - 1))
+        else {
             return;
         };
         let Some(end) = start.checked_add(want.size) else {
