@@ -81,7 +81,9 @@ def run_apart(mode: str) -> Run:
     }
     environment.pop("PYTORCH_CUDA_ALLOC_CONF", None)
     command = [sys.executable, *sys.argv, "--mode", mode]
-    child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
+    child = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, check=False
+    )
     if child.returncode:
         sys.exit(f"the {mode} run failed")
     run: Run = json.loads(child.stdout)
@@ -97,7 +99,9 @@ def compare() -> None:
             f"{run['peak_reserved'] // MIB:18} {run['losses'][-1]:10.5f}"
         )
     for mode, run in runs.items():
-        for step, (loss, native) in enumerate(zip(run["losses"], runs["native"]["losses"])):
+        for step, (loss, native) in enumerate(
+            zip(run["losses"], runs["native"]["losses"])
+        ):
             if not math.isclose(loss, native, rel_tol=1e-4):
                 sys.exit(f"{mode}: the loss at step {step} is {loss}, not {native}")
     print("The losses agree.")
@@ -112,7 +116,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch) < 1:
         parser.error("--steps and --batch must be at least 1")
-    if arguments.mode == "stowmem" and not ctypes.CDLL(arguments.shim).stowmem_torch_install():
+    if (
+        arguments.mode == "stowmem"
+        and not ctypes.CDLL(arguments.shim).stowmem_torch_install()
+    ):
         sys.exit("CUDA was already in use")
     if not torch.cuda.is_available():
         sys.exit("this needs a CUDA GPU, and a build of PyTorch for it")

@@ -1,0 +1,21 @@
+#!/bin/bash
+# The C header and programs, RMM and PyTorch over the stand-in driver, and the cudarc example.
+set -euo pipefail
+
+[ -x target/tools/bin/cbindgen ] ||
+  CARGO_PROFILE_DEV_DEBUG=0 cargo install --quiet --debug --locked --root target/tools cbindgen --version 0.29.4
+CBINDGEN=target/tools/bin/cbindgen std-adapter/capi/generate-header.sh --verify
+
+tests/embed/run.sh c rmm torch
+
+# It names a CUDA version of its own. Running it takes a GPU.
+example=std-adapter/examples/cudarc
+cargo fmt --check --manifest-path $example/Cargo.toml
+cargo clippy --quiet --manifest-path $example/Cargo.toml --target-dir target/cuda-versions -- -D warnings
+
+[ -x target/python-lint/bin/mypy ] || {
+  python3 -m venv target/python-lint
+  target/python-lint/bin/pip install --quiet ruff mypy
+}
+target/python-lint/bin/ruff check std-adapter/capi/pytorch
+target/python-lint/bin/mypy --strict --ignore-missing-imports std-adapter/capi/pytorch
