@@ -122,7 +122,7 @@ impl<S: Storage> Stack<S> {
     #[must_use]
     pub const fn granule(mut self, bytes: u64) -> Self {
         self.granule = bytes;
-        self.overflow.granule = bytes;
+        self.overflow.set_granule(bytes);
         self
     }
 

@@ -15,7 +15,29 @@ use crate::{
     Block, BlockInfo, BlockState, Corruption, Error, Limit, Mark, Placement, Progress, Request,
     Storage,
 };
-use piles::{Entry, Link, MAX_BUCKETS, NONE, Piles, bucket_of};
+use piles::{Class, Entry, Link, NONE, place_of, rehash};
+
+#[derive(Clone, Copy)]
+struct Rounding {
+    granule: u64,
+    /// `None` for exact sizes, else the classes and their base-2 logarithm plus one.
+    per_doubling: Option<(u32, u32)>,
+}
+
+impl Rounding {
+    #[inline(always)]
+    fn round(self, size: u64) -> Option<u64> {
+        let mut mask = self.granule.wrapping_sub(1);
+        if let Some((_, shift)) = self.per_doubling {
+            mask |= u64::MAX >> (size | 1).leading_zeros() >> (shift % 64);
+        }
+        Some(size.checked_add(mask)? & !mask)
+    }
+
+    fn size_of(self, entry: &Entry) -> u64 {
+        self.round(entry.bytes).unwrap_or(entry.bytes)
+    }
+}
 
 /// Keeps freed blocks for later requests of the same size class.
 ///
@@ -29,13 +51,13 @@ use piles::{Entry, Link, MAX_BUCKETS, NONE, Piles, bucket_of};
 /// ```
 pub struct SizeClasses<S: Storage> {
     entries: S::Blocks<Entry>,
-    buckets: S::Blocks<u32>,
+    classes: S::Blocks<Class>,
+    /// How many of `classes` are not vacant.
+    class_count: usize,
     unused: u32,
-    /// The bucket that eviction tries next.
+    /// The class that eviction tries next.
     hand: usize,
-    /// `None` for exact sizes, else the classes and their base-2 logarithm plus one.
-    per_doubling: Option<(u32, u32)>,
-    pub(crate) granule: u64,
+    rounding: Rounding,
     cached_bytes: u64,
     idle_limit: u64,
     owner: Owner,
@@ -47,11 +69,14 @@ impl<S: Storage> SizeClasses<S> {
     pub const fn exact() -> Self {
         Self {
             entries: Table::EMPTY,
-            buckets: Table::EMPTY,
+            classes: Table::EMPTY,
+            class_count: 0,
             unused: NONE,
             hand: 0,
-            per_doubling: None,
-            granule: 256,
+            rounding: Rounding {
+                granule: 256,
+                per_doubling: None,
+            },
             cached_bytes: 0,
             idle_limit: u64::MAX,
             owner: Owner::UNSET,
@@ -63,7 +88,7 @@ impl<S: Storage> SizeClasses<S> {
     /// and the next. Unless that is a power of two, allocating is [`Error::InvalidArgument`].
     pub const fn per_doubling(classes: u32) -> Self {
         let mut this = Self::exact();
-        this.per_doubling = Some((classes, classes.trailing_zeros() + 1));
+        this.rounding.per_doubling = Some((classes, classes.trailing_zeros() + 1));
         this
     }
 
@@ -71,8 +96,12 @@ impl<S: Storage> SizeClasses<S> {
     /// of two, allocating is [`Error::BadAlignment`].
     #[must_use]
     pub const fn granule(mut self, bytes: u64) -> Self {
-        self.granule = bytes;
+        self.set_granule(bytes);
         self
+    }
+
+    pub(crate) const fn set_granule(&mut self, bytes: u64) {
+        self.rounding.granule = bytes;
     }
 
     /// Bounds the bytes kept idle; unlimited by default. It never refuses a request.
@@ -85,48 +114,47 @@ impl<S: Storage> SizeClasses<S> {
         self
     }
 
-    #[inline(always)]
-    fn round(&self, size: u64) -> Option<u64> {
-        let mut mask = self.granule.wrapping_sub(1);
-        if let Some((_, shift)) = self.per_doubling {
-            mask |= u64::MAX >> (size | 1).leading_zeros() >> (shift % 64);
+    fn link(&mut self, link: Link) -> &mut u32 {
+        match link {
+            Link::Top(class) => &mut self.classes[class].top,
+            Link::Below(id) => &mut self.entries[id as usize].below,
         }
-        Some(size.checked_add(mask)? & !mask)
-    }
-
-    #[inline(always)]
-    fn piles(&mut self) -> Piles<'_> {
-        Piles {
-            entries: &mut self.entries,
-            buckets: &mut self.buckets,
-        }
-    }
-
-    fn linked(&mut self, link: Link) -> u32 {
-        *self.piles().link(link)
-    }
-
-    fn pile(&mut self, size: u64) -> Option<(Link, u32)> {
-        self.piles().at_pile(size, |_, link, id| Some((link, id)))
     }
 
     fn uncache(&mut self, link: Link, id: u32) {
-        self.cached_bytes -= self.entries[id as usize].region_size;
-        self.piles().remove(link, id);
+        let Entry {
+            below, region_size, ..
+        } = self.entries[id as usize];
+        self.cached_bytes -= region_size;
+        *self.link(link) = below;
     }
 
-    /// Keeps more buckets than entries, as far as there is room.
-    fn add_buckets(&mut self) -> Result<(), Error> {
-        let count = self.buckets.len();
-        if count < MAX_BUCKETS.min(2 * self.entries.len() + 1) {
-            let more = count.max(1);
-            if let Err(full) = self.buckets.ensure_room(more, "blocks") {
-                return if count == 0 { Err(full) } else { Ok(()) };
-            }
-            (count..count + more).for_each(|index| self.buckets.insert_at(index, NONE));
-            self.piles().spread();
+    fn rehash(&mut self) {
+        let rounding = self.rounding;
+        self.class_count = rehash(&mut self.classes, &mut self.entries, |entry| {
+            rounding.size_of(entry)
+        });
+    }
+
+    /// Gives the place of a size's class, adding the class if it is new.
+    fn class_for(&mut self, size: u64) -> Result<u32, Error> {
+        if let Some(at) = place_of(&self.classes, size).filter(|&at| self.classes[at].size == size)
+        {
+            return Ok(at as u32);
         }
-        Ok(())
+        if 4 * self.class_count >= self.classes.len() {
+            self.rehash();
+            // A sparse table has few collisions, and one in step with the entries few rehashes.
+            let wanted = (8 * self.class_count + 8).max(self.entries.len() / 64);
+            while self.classes.len() < wanted
+                && self.classes.try_push(Class::VACANT, "blocks").is_ok()
+            {}
+            self.rehash();
+        }
+        let at = place_of(&self.classes, size).ok_or(Error::BookkeepingFull { what: "blocks" })?;
+        self.classes[at].size = size;
+        self.class_count += 1;
+        Ok(at as u32)
     }
 
     #[inline(always)]
@@ -157,19 +185,22 @@ impl<S: Storage> SizeClasses<S> {
             requested_bytes: entry.bytes,
             tag: entry.below,
         };
-        (entry.stamp, self.cached_bytes) = (Stamp::free(mark), cached_bytes);
-        self.piles().add(block.ticket.slot, block.size);
+        let top = &mut self.classes.get_mut(entry.class as usize)?.top;
+        entry.below = core::mem::replace(top, block.ticket.slot);
+        (entry.bytes, entry.stamp) = (block.size, Stamp::free(mark));
+        self.cached_bytes = cached_bytes;
         Some(freed)
     }
 
     /// The newest cached block that suits the request and whose mark `accepts` likes.
     fn search(
-        &mut self,
+        &self,
         request: &Request<'_>,
         size: u64,
         mut accepts: impl FnMut(Mark) -> bool,
     ) -> Option<(Link, u32)> {
-        let (mut link, mut id) = self.pile(size)?;
+        let class = place_of(&self.classes, size)?;
+        let (mut link, mut id) = (Link::Top(class), self.classes[class].top);
         loop {
             let entry = self.entries.get(id as usize)?;
             if entry.address.is_multiple_of(request.alignment()) && accepts(entry.stamp.mark()) {
@@ -186,7 +217,7 @@ impl<S: Storage> SizeClasses<S> {
         supply: &mut dyn Supply,
         progress: &mut dyn Progress,
     ) -> Result<bool, Error> {
-        let id = self.linked(link);
+        let id = *self.link(link);
         let Some(&entry) = self.entries.get(id as usize) else {
             return Ok(false);
         };
@@ -210,53 +241,43 @@ impl<S: Storage> SizeClasses<S> {
         supply: &mut dyn Supply,
         progress: &mut dyn Progress,
     ) -> Result<(), Error> {
-        for bucket in 0..self.buckets.len() {
+        for class in 0..self.classes.len() {
             if self.cached_bytes <= keep_bytes {
                 break;
             }
-            let mut top = Link::Bucket(bucket);
-            while self.cached_bytes > keep_bytes && self.linked(top) != NONE {
-                if self.evict(top, supply, progress)? {
-                    continue;
+            let mut link = Link::Top(class);
+            while self.cached_bytes > keep_bytes && *self.link(link) != NONE {
+                if !self.evict(link, supply, progress)? {
+                    link = Link::Below(*self.link(link));
                 }
-                let stuck = self.linked(top);
-                let mut link = Link::Below(stuck);
-                while self.cached_bytes > keep_bytes && self.linked(link) != NONE {
-                    if !self.evict(link, supply, progress)? {
-                        link = Link::Below(self.linked(link));
-                    }
-                }
-                top = Link::Beside(stuck);
             }
         }
         Ok(())
     }
 
-    /// Restores C3 after a block of `size` was cached, in a bounded number of steps.
-    #[cold]
-    fn shed(&mut self, size: u64, supply: &mut dyn Supply) -> Result<(), Error> {
+    /// Restores C3 after entry `id` was cached, looking at a bounded number of classes.
+    fn shed(&mut self, id: u32, supply: &mut dyn Supply) -> Result<(), Error> {
+        let Entry {
+            class, region_size, ..
+        } = self.entries[id as usize];
         // Other sizes go first, so that the cache follows a workload that changes.
-        let count = self.buckets.len();
-        let turns = if size <= self.idle_limit {
-            count.min(256)
+        let turns = if region_size <= self.idle_limit {
+            self.classes.len().min(256)
         } else {
             0
         };
         for _ in 0..turns {
-            self.hand = (self.hand + 1) % count;
-            let bucket = self.hand;
-            while bucket != bucket_of(size, count)
-                && self.evict(Link::Bucket(bucket), supply, &mut ()) == Ok(true)
+            self.hand = (self.hand + 1) % self.classes.len();
+            while self.hand != class as usize
+                && self.evict(Link::Top(self.hand), supply, &mut ()) == Ok(true)
             {
                 if self.cached_bytes <= self.idle_limit {
                     return Ok(());
                 }
             }
         }
-        let newest = self.pile(size);
-        newest.map_or(Ok(()), |(link, _)| {
-            self.evict(link, supply, &mut ()).map(drop)
-        })
+        self.evict(Link::Top(class as usize), supply, &mut ())
+            .map(drop)
     }
 
     /// Gets a new region, and gives its entry.
@@ -268,11 +289,11 @@ impl<S: Storage> SizeClasses<S> {
     ) -> Result<u32, Error> {
         if self.unused == NONE {
             self.entries.ensure_room(1, "blocks")?;
-            self.add_buckets()?;
         }
+        let class = self.class_for(size)?;
         let region = supply.acquire(
             Request::new(size)
-                .align(request.alignment().max(self.granule))
+                .align(request.alignment().max(self.rounding.granule))
                 .on(request.timeline()),
         )?;
         let entry = Entry {
@@ -282,7 +303,7 @@ impl<S: Storage> SizeClasses<S> {
             bytes: size,
             stamp: Stamp::UNUSED,
             below: NONE,
-            beside: NONE,
+            class,
         };
         let id = self.unused;
         match self.entries.get_mut(id as usize) {
@@ -305,34 +326,25 @@ impl<S: Storage> Place for SizeClasses<S> {
     #[inline(always)]
     fn size_for(&self, request: &Request<'_>) -> Result<u64, Error> {
         let requested_bytes = request.rounded_size(1)?;
-        match self.round(requested_bytes) {
+        match self.rounding.round(requested_bytes) {
             Some(size) => Ok(size),
-            None => check_granule(self.granule).and(Err(Error::SizeOverflow { requested_bytes })),
+            None => check_granule(self.rounding.granule)
+                .and(Err(Error::SizeOverflow { requested_bytes })),
         }
     }
 
     #[inline(always)]
     fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
-        let (id, region_size) = self.piles().at_pile(
-            size,
-            #[inline(always)]
-            |piles, link, id| {
-                let &Entry {
-                    address,
-                    region_size,
-                    stamp,
-                    ..
-                } = piles.entries.get(id as usize)?;
-                if !stamp.mark().admits(request.timeline())
-                    || address & (request.alignment() - 1) != 0
-                {
-                    return None;
-                }
-                piles.remove(link, id);
-                Some((id, region_size))
-            },
-        )?;
-        self.cached_bytes -= region_size;
+        let class = place_of(&self.classes, size)?;
+        let top = &mut self.classes[class].top;
+        let (id, entry) = (*top, self.entries.get(*top as usize)?);
+        if !entry.stamp.mark().admits(request.timeline())
+            || entry.address & (request.alignment() - 1) != 0
+        {
+            return None;
+        }
+        *top = entry.below;
+        self.cached_bytes -= entry.region_size;
         Some(self.hand_out(id, request, size, tag))
     }
 
@@ -344,8 +356,9 @@ impl<S: Storage> Place for SizeClasses<S> {
         supply: &mut dyn Supply,
         progress: &mut dyn Progress,
     ) -> Result<Block, Error> {
-        check_granule(self.granule)?;
+        check_granule(self.rounding.granule)?;
         if self
+            .rounding
             .per_doubling
             .is_some_and(|(classes, _)| !classes.is_power_of_two())
         {
@@ -400,7 +413,7 @@ impl<S: Storage> Place for SizeClasses<S> {
             .ok_or(block.ticket.fault(self.owner))?;
         if self.cached_bytes > self.idle_limit {
             // Freeing can't fail: what the backend refuses stays cached, for a trim to report.
-            let _ = self.shed(block.size, supply);
+            let _ = self.shed(block.ticket.slot, supply);
         }
         Ok(freed)
     }
@@ -456,7 +469,7 @@ impl<S: Storage> Place for SizeClasses<S> {
                 );
             } else if stamp.is_live() {
                 visit(
-                    BlockInfo::live(address, self.round(bytes).unwrap_or(bytes), bytes),
+                    BlockInfo::live(address, self.rounding.round(bytes).unwrap_or(bytes), bytes),
                     below,
                 );
             }
@@ -464,31 +477,28 @@ impl<S: Storage> Place for SizeClasses<S> {
     }
 
     fn check_held(&self) -> Result<u64, Corruption> {
-        let chain = |first: u32, next: fn(&Entry) -> u32| {
-            let first = self.entries.get(first as usize);
-            core::iter::successors(first, move |entry| self.entries.get(next(entry) as usize))
-                .take(self.entries.len() + 1)
-        };
         let mut piled = 0;
-        for (bucket, &first) in self
-            .buckets
-            .iter()
-            .enumerate()
-            .filter(|(_, first)| **first != NONE)
-        {
-            for top in chain(first, |top| top.beside) {
+        for (at, class) in self.classes.iter().enumerate() {
+            let top = self.entries.get(class.top as usize);
+            let pile = core::iter::successors(top, |entry| self.entries.get(entry.below as usize));
+            for entry in pile.take(self.entries.len() + 1) {
                 Corruption::unless(
-                    bucket_of(top.bytes, self.buckets.len()) == bucket,
-                    "C2: piles hash to their bucket",
+                    entry.stamp.is_free() && entry.class as usize == at,
+                    "C1: piles hold their own",
                 )?;
-                for entry in core::iter::once(top).chain(chain(top.below, |entry| entry.below)) {
-                    Corruption::unless(
-                        entry.stamp.is_free() && entry.bytes == top.bytes,
-                        "C1: piles have one size",
-                    )?;
-                    piled += 1;
-                }
+                piled += 1;
             }
+        }
+        for entry in self
+            .entries
+            .iter()
+            .filter(|entry| entry.stamp != Stamp::UNUSED)
+        {
+            let place = place_of(&self.classes, self.rounding.size_of(entry));
+            Corruption::unless(
+                place == Some(entry.class as usize),
+                "C2: classes can be found",
+            )?;
         }
         Corruption::unless(
             piled == self.cached().count(),
@@ -504,6 +514,6 @@ impl<S: Storage> Place for SizeClasses<S> {
     }
 
     fn bookkeeping_bytes(&self) -> usize {
-        self.entries.bytes() + self.buckets.bytes()
+        self.entries.bytes() + self.classes.bytes()
     }
 }
