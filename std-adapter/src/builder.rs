@@ -113,6 +113,7 @@ impl DeviceBuilder {
             handler: self.handler,
             recorder: recording.start()?,
             parked: Mutex::default(),
+            lenders: Mutex::default(),
             host: Mutex::default(),
         };
         Stream::default_of(Arc::new(shared)).map(Device)

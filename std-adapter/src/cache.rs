@@ -67,6 +67,7 @@ impl Class {
 #[repr(align(128))]
 pub(crate) struct Cache {
     idle_bytes: u64,
+    capacity_bytes: u64,
     /// Covers the work on every idle block.
     epoch: u64,
     /// What classes added to the lengths of buffers made here, less that of those
@@ -82,6 +83,7 @@ impl Default for Cache {
     fn default() -> Self {
         Self {
             idle_bytes: 0,
+            capacity_bytes: CAPACITY,
             epoch: 0,
             padding_bytes: 0,
             hits: 0,
@@ -115,7 +117,7 @@ impl Cache {
     #[inline(always)]
     pub fn put(&mut self, class: Class, block: Block, len: u64, epoch: u64) -> Result<(), Block> {
         self.note_back(&block, len);
-        if self.idle_bytes + block.size() > CAPACITY {
+        if self.idle_bytes + block.size() > self.capacity_bytes {
             return Err(block);
         }
         self.idle_bytes += block.size();
@@ -133,6 +135,11 @@ impl Cache {
                 .flat_map(|class| class.drain(..))
                 .for_each(|block| each(block, self.epoch));
         }
+    }
+
+    /// Says whether to refuse every block from now on.
+    pub fn suspend(&mut self, suspended: bool) {
+        self.capacity_bytes = if suspended { 0 } else { CAPACITY };
     }
 
     pub fn idle_bytes(&self) -> u64 {

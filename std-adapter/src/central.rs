@@ -31,6 +31,7 @@ pub(crate) struct Central {
     pub raw: RawTable<4096>,
     pub deferred: Vec<Deferred>,
     pub leaving: Leaving,
+    pub scopes: crate::measure::Scopes,
 }
 
 /// A freed block that one mark can't cover. It stays live in the pool until one can.
@@ -49,6 +50,7 @@ impl Central {
             raw: RawTable::default(),
             deferred: Vec::new(),
             leaving: Leaving::default(),
+            scopes: Default::default(),
         }
     }
 

@@ -32,6 +32,7 @@ pub(crate) struct Shared {
     pub tiers: Tiers,
     pub recorder: Option<Recorder>,
     pub parked: Mutex<Parked>,
+    pub lenders: crate::subpool::Lenders,
     pub host: Mutex<Option<Device>>,
 }
 
@@ -78,6 +79,7 @@ impl Device {
     /// The backend's. What it refused is still held, and usable.
     pub fn trim(&self, target_bytes: u64) -> Result<u64, Error> {
         let shared = self.shared();
+        self.reclaim(true)?;
         let trim = || {
             let central = &mut *shared.central.lock();
             central.drain_caches();

@@ -44,6 +44,7 @@ pub(crate) struct Lines {
     /// Whether a task panicked, unreported, on a stream whose timeline another has now.
     pub panics_of_gone_streams: bool,
     pub gate: Arc<Gate>,
+    caches_are_suspended: bool,
     rounds: u64,
 }
 
@@ -75,9 +76,11 @@ impl Lines {
             return Ok(None);
         }
         let timeline = timeline.ok_or(Error::BookkeepingFull { what: "streams" })?;
+        let mut cache = Cache::default();
+        cache.suspend(self.caches_are_suspended);
         self.slots.push(Slot {
             line: Arc::new(Line::new(backend.clone(), self.gate.clone(), timeline, 0)),
-            cache: Arc::default(),
+            cache: Arc::new(QuickMutex::new(cache)),
             stream: Weak::new(),
             credit: Credit::default(),
             follows: Vec::new(),
@@ -98,6 +101,13 @@ impl Lines {
             }
             kept
         });
+    }
+
+    /// Says whether the caches, those of later streams too, refuse every block.
+    pub fn suspend_caches(&mut self, suspended: bool) {
+        if std::mem::replace(&mut self.caches_are_suspended, suspended) != suspended {
+            (self.slots.iter()).for_each(|slot| slot.cache.lock().suspend(suspended));
+        }
     }
 
     pub fn fence(&self, mark: Mark) -> Fence {

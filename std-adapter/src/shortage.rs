@@ -88,12 +88,18 @@ impl Stream {
         }
     }
 
-    /// Runs `attempt` again each time that spilling, or else the handler, has made room.
+    /// Runs `attempt` again each time that the device's pools, spilling, or else the
+    /// handler, have made room.
     pub(crate) fn with_relief<T>(
         &self,
         request: &Request<'_>,
         mut attempt: impl FnMut() -> Result<T, Error>,
     ) -> Result<T, Error> {
+        let may_block = !request.flags.contains(Flags::NEVER_BLOCK);
+        let mut attempt = || match attempt() {
+            Err(error) if error.is_shortage() && self.device().reclaim(may_block)? => attempt(),
+            outcome => outcome,
+        };
         self.with_handler(request, || self.with_eviction(request, &mut attempt))
     }
 

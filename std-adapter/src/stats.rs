@@ -76,6 +76,8 @@ impl Device {
         let leaving_bytes = central.leaving.bytes();
         let deferred_bytes = deferred_bytes + leaving_bytes;
         let deferred_requested = deferred_requested + leaving_bytes;
+        // Free addresses whose pages have moved elsewhere hold nothing.
+        let waiting_bytes = survey.waiting_bytes.min(pool.idle_bytes());
         Stats {
             buffers: pool.blocks.current
                 - over_caches(|cache| cache.idle_blocks())
@@ -86,8 +88,8 @@ impl Device {
                 - over_caches(|cache| cache.padding_bytes),
             handed_out_bytes: pool.handed_out_bytes.current - cached_bytes - deferred_bytes,
             cached_bytes,
-            waiting_bytes: survey.waiting_bytes + deferred_bytes,
-            idle_bytes: pool.idle_bytes() - survey.waiting_bytes,
+            waiting_bytes: waiting_bytes + deferred_bytes,
+            idle_bytes: pool.idle_bytes() - waiting_bytes,
             held_bytes: pool.held_bytes.current,
             largest_free_bytes: survey.largest_free_bytes,
             peak_requested_bytes: pool.requested_bytes.peak,

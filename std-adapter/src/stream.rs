@@ -332,9 +332,11 @@ impl Stream {
     }
 
     pub(crate) fn shares_events_with(&self, other: &AnyBackend) -> Option<&dyn Streams> {
-        self.backend()
-            .streams()
-            .filter(|_| Arc::ptr_eq(self.backend(), other))
+        let family = |backend: &AnyBackend| backend.streams()?.event_family();
+        let ours = self.backend();
+        let shared =
+            Arc::ptr_eq(ours, other) || family(ours).is_some_and(|it| Some(it) == family(other));
+        ours.streams().filter(|_| shared)
     }
 
     #[inline]

@@ -189,7 +189,7 @@ impl Stream {
         self.backend().copies().ok_or(Error::Unsupported("copies"))
     }
 
-    fn require_own(&self, uses: &Uses) -> Result<(), Error> {
+    pub(crate) fn require_own(&self, uses: &Uses) -> Result<(), Error> {
         if self.is_on_device_of(&uses.home) {
             Ok(())
         } else {

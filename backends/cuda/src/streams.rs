@@ -122,6 +122,10 @@ unsafe impl Streams for Cuda {
         Ok((self.0.context).bound(|cu| unsafe { cu.cuStreamWaitEvent(stream.0, event.0, 0) })?)
     }
 
+    fn event_family(&self) -> Option<&'static str> {
+        Some("cuda")
+    }
+
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration, Error> {
         let milliseconds = self.0.context.relaxed(|cu| {
             // SAFETY: the caller promises live handles.

@@ -4,13 +4,15 @@
 //! S2. No thread blocks, and no task runs, with the table locked.
 //! S3. A stream that waits for a captured event joins that capture. A graph runs
 //!     on one stream, in the order captured.
+//! S4. Events are numbered across all schedulers, so a stream can wait for another's.
 
 use crate::host::Memories;
 use crate::queue::{Job, Point, Queue, is_on_worker};
 use crate::{lock, os};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use stowmem_core::Error;
 use stowmem_core::backend::{
@@ -24,6 +26,19 @@ const CAPTURING: Error =
     Error::InvalidArgument("the call is not allowed while a stream is captured");
 const CAPTURED_EVENT: Error = Error::InvalidArgument("the event was recorded in a capture");
 
+/// The table of every scheduler. No table is locked while this is.
+static TABLES: Mutex<Vec<Weak<Mutex<Table>>>> = Mutex::new(Vec::new());
+
+/// The work that another scheduler's event stands for.
+fn point_elsewhere(event: RawEvent) -> Result<Option<Point>, Error> {
+    let tables = lock(&TABLES).clone();
+    let found = tables.iter().filter_map(Weak::upgrade).find_map(|table| {
+        let table = lock(&table);
+        table.events.get(&event.0).map(Event::work)
+    });
+    found.unwrap_or(Err(NO_EVENT))
+}
+
 struct Stream {
     queue: Arc<Queue>,
     capture: Option<u64>,
@@ -35,6 +50,15 @@ struct Event {
     point: Option<Point>,
     time: Option<Arc<OnceLock<Instant>>>,
     capture: Option<u64>,
+}
+
+impl Event {
+    fn work(&self) -> Result<Option<Point>, Error> {
+        match self.capture {
+            Some(_) => Err(CAPTURED_EVENT),
+            None => Ok(self.point.clone()),
+        }
+    }
 }
 
 struct Capture {
@@ -80,7 +104,7 @@ impl Table {
 }
 
 pub(crate) struct Scheduler {
-    table: Mutex<Table>,
+    table: Arc<Mutex<Table>>,
     memories: Arc<Memories>,
 }
 
@@ -92,10 +116,11 @@ impl Scheduler {
             capture: None,
         };
         table.streams.insert(RawStream::DEFAULT.0, default);
-        Self {
-            table: Mutex::new(table),
-            memories,
-        }
+        let table = Arc::new(Mutex::new(table));
+        let mut tables = lock(&TABLES);
+        tables.retain(|table| table.strong_count() > 0);
+        tables.push(Arc::downgrade(&table));
+        Self { table, memories }
     }
 
     fn submit(&self, stream: RawStream, job: Job) -> Result<(), Error> {
@@ -115,12 +140,7 @@ impl Scheduler {
     }
 
     fn event_point(&self, event: RawEvent) -> Result<Option<Point>, Error> {
-        match lock(&self.table).event(event)? {
-            Event {
-                capture: Some(_), ..
-            } => Err(CAPTURED_EVENT),
-            Event { point, .. } => Ok(point.clone()),
-        }
+        lock(&self.table).event(event)?.work()
     }
 }
 
@@ -194,9 +214,10 @@ unsafe impl Streams for Scheduler {
     }
 
     fn create_event(&self, kind: EventKind) -> Result<RawEvent, Error> {
-        let mut table = lock(&self.table);
-        let handle = table.new_handle();
-        table.events.insert(
+        // Relaxed: only uniqueness matters.
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let handle = NEXT.fetch_add(1, Ordering::Relaxed);
+        lock(&self.table).events.insert(
             handle,
             Event {
                 is_timed: kind == EventKind::Timing,
@@ -241,8 +262,15 @@ unsafe impl Streams for Scheduler {
 
     unsafe fn wait_event(&self, handle: RawStream, event: RawEvent) -> Result<(), Error> {
         let mut table = lock(&self.table);
-        let event = table.event(event)?;
-        let (point, theirs) = (event.point.clone(), event.capture);
+        let (point, theirs) = match table.events.get(&event.0) {
+            Some(event) => (event.point.clone(), event.capture),
+            None => {
+                drop(table);
+                let point = point_elsewhere(event)?;
+                table = lock(&self.table);
+                (point, None)
+            }
+        };
         let can_join = theirs.is_some_and(|capture| table.captures.contains_key(&capture));
         let stream = table.stream(handle)?;
         match (point, theirs, stream.capture) {
@@ -258,6 +286,10 @@ unsafe impl Streams for Scheduler {
             }
             _ => Err(CAPTURED_EVENT),
         }
+    }
+
+    fn event_family(&self) -> Option<&'static str> {
+        Some("host")
     }
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration, Error> {

@@ -99,6 +99,11 @@ pub unsafe trait Streams {
     /// Makes the stream's later work wait for the event's.
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<(), Error>;
 
+    /// Backends that give the same name take each other's events in [`Streams::wait_event`].
+    fn event_family(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The time between two finished [`EventKind::Timing`] events.
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration, Error> {
         let _ = (start, end);
