@@ -32,6 +32,8 @@ pub(crate) struct Slot {
     /// By timeline, the latest epoch that this stream has been made to wait for.
     follows: Vec<u64>,
     polled_in: u64,
+    /// Whether addresses that it allocated were out, when timelines were last given up.
+    had_addresses: bool,
 }
 
 #[derive(Default)]
@@ -70,6 +72,7 @@ impl Lines {
             .slots
             .iter()
             .filter(|slot| slot.stream.strong_count() == 0)
+            .filter(|slot| !slot.had_addresses || slot.line.has_ended())
             .count();
         let timeline = Timeline::new(self.slots.len());
         if abandoned >= MAX_ABANDONED || (timeline.is_none() && abandoned > 0) {
@@ -85,17 +88,23 @@ impl Lines {
             credit: Credit::default(),
             follows: Vec::new(),
             polled_in: 0,
+            had_addresses: false,
         });
         Ok(Some(timeline.index()))
     }
 
-    /// Gives up the timelines of the caller's streams that have no handle left.
-    /// They can be reused once the device has been waited for.
-    pub fn abandon(&mut self) {
+    /// Gives up the timelines of the caller's streams that have no handle left, and no
+    /// address out, on which the caller may yet queue work. `large` are the timelines
+    /// of the large addresses. They can be reused once the device has been waited for.
+    pub fn abandon(&mut self, large: impl Iterator<Item = Timeline>) {
+        for slot in &mut self.slots {
+            slot.had_addresses = slot.cache.lock().raw.timelines().next().is_some();
+        }
+        large.for_each(|timeline| self.slots[timeline.index()].had_addresses = true);
         let slots = &self.slots;
         self.by_id.retain(|_, &mut index| {
             let slot = &slots[index];
-            let kept = slot.stream.strong_count() > 0;
+            let kept = slot.stream.strong_count() > 0 || slot.had_addresses;
             if !kept {
                 slot.line.end();
             }

@@ -84,6 +84,12 @@ impl<const SLOTS: usize> RawTable<SLOTS> {
         self.remove_if(address, |_| true)
     }
 
+    /// The timeline of each entry.
+    pub fn timelines(&self) -> impl Iterator<Item = Timeline> {
+        let entries = self.front.iter().flatten().chain(self.older.values());
+        entries.map(|entry| entry.timeline)
+    }
+
     /// Empties the front slot of `address`.
     #[cold]
     #[inline(never)]

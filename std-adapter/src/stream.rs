@@ -1,6 +1,7 @@
 //! Streams: ours, and those that the caller made.
 
 use crate::cache::Cache;
+use crate::central::Central;
 use crate::detour::{Detour, Detours};
 use crate::device::{AnyBackend, Shared};
 use crate::graph::PoolInner;
@@ -173,7 +174,8 @@ impl Device {
                     Some(self.clone()),
                 ));
             }
-            lines.abandon();
+            let Central { lines, raw, .. } = &mut *central;
+            lines.abandon(raw.timelines());
             drop(central);
             shared.synchronize()?;
         }

@@ -50,6 +50,7 @@ fn an_address_keeps_its_stream_however_many_others_come_and_go() {
             let other = sim.create_stream(0).unwrap();
             unsafe { device.borrow_stream(other).and(sim.destroy_stream(other)) }.unwrap();
         }
+        let _in_every_free_timeline = streams_of::<300>(device);
         sim.work(raw, address, 2 * MIB);
         unsafe { a.free_raw(address, 2 * MIB) }.unwrap();
         a.fill(&mut a.alloc(2 * MIB).unwrap(), 2).unwrap();
