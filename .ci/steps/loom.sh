@@ -2,4 +2,4 @@
 # The loom models.
 set -euo pipefail
 export RUSTFLAGS="--cfg loom" CARGO_TARGET_DIR="$PWD/target/loom"
-cargo test -p stowmem-loom -p stowmem-sim --test models --test loom
+cargo test -p stowmem-loom

@@ -2,3 +2,4 @@
 #![cfg(loom)]
 
 mod streams;
+mod your_runtime;
