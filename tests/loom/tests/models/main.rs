@@ -1,5 +1,6 @@
 //! loom models of the shipped code. `docs/loom.md` says how to run them.
 #![cfg(loom)]
 
+mod pools;
 mod streams;
 mod your_runtime;
