@@ -40,9 +40,8 @@ unsafe impl Backend for Parent {
             ledger.wanted.get_or_insert(shape);
             return Err(Error::Unsupported("growth under the pool's lock"));
         };
-        if let Err(refusal) = ledger.answers[at].1 {
-            return Err(refusal);
-        }
+        // A refusal stays, and answers the same request again.
+        ledger.answers[at].1.as_ref().map_err(|&refusal| refusal)?;
         let buffer = ledger.answers.swap_remove(at).1?;
         let mut region = Region::new(buffer.address(), buffer.len());
         region.mark = buffer.uses.home.line().mark();

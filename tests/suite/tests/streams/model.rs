@@ -91,7 +91,10 @@ impl World {
         let len = live.buffer.len();
         match self.rng.u8(..12) {
             0..3 => return Ok(()),
-            3 => return Ok(stream.free(live.buffer)),
+            3 => {
+                stream.free(live.buffer);
+                return Ok(());
+            }
             4 => assert_eq!(ends(stream, &live.buffer), [live.byte; 2]),
             5 | 6 => self
                 .sim
