@@ -49,6 +49,6 @@ without a_handler std-adapter/src/shortage.rs 's/inside\.replace\(true\)/inside.
 without racing_requests core/src/budget/cell.rs \
   's/(fn charge\(&self, bytes: u64\) -> Result<\(\), Error> \{)/$1
     if self.lineage().all(|cell| cell.state.with(|state| bytes <= state.headroom())) {
-        self.lineage().for_each(|cell| cell.state.with(|state| state.used += bytes));
+        self.lineage().for_each(|cell| cell.state.with(|state| { state.used += bytes; state.note_peak() }));
         return Ok(());
     }/' "just one fits"
