@@ -289,7 +289,8 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     /// has no more to give. Returns the bytes given back.
     ///
     /// # Errors
-    /// The backend's. What it refused is still held, and usable.
+    /// The backend's, or [`Error::BookkeepingFull`] if a paged heap has no room to
+    /// note a new gap. What was not given back is still held, and usable.
     pub fn trim(&mut self, target_bytes: u64) -> Result<u64, Error> {
         self.trim_with(target_bytes, &mut ())
     }

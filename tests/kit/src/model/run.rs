@@ -144,7 +144,7 @@ impl<'a, S: Subject> Run<'a, S> {
             .map_err(|rejected| format!("a free failed: {rejected}"))
     }
 
-    /// Says whether the backend did as it was asked.
+    /// Says whether the trim ran to its end.
     fn trim(&mut self, target_bytes: u64) -> Result<bool, String> {
         let before = self.pool.stats().held_bytes.current;
         match self.pool.trim_with(target_bytes, &mut self.ledger.clock) {
@@ -156,6 +156,8 @@ impl<'a, S: Subject> Run<'a, S> {
                 Ok(true)
             }
             Err(Error::Backend(_)) => Ok(false),
+            // Taking backing from between live blocks cuts a free block in pieces.
+            Err(Error::BookkeepingFull { .. }) if !self.ledger.live.is_empty() => Ok(false),
             Err(error) => Err(format!("a trim failed: {error}")),
         }
     }
