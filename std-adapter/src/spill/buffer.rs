@@ -1,7 +1,7 @@
 //! The owner's handle to a spillable buffer.
 
 use super::crew::Pending;
-use super::entry::Entry;
+use super::entry::{Entry, Phase};
 use super::group::{PinSet, Pins};
 use super::pin::{Pin, PinMut};
 use super::policy::Eviction;
@@ -214,7 +214,7 @@ impl Spillable {
     /// # Errors
     /// [`Error::Pinned`].
     pub fn discard(&self) -> Result<(), Error> {
-        self.0.claim_unpinned()?.discard().map(drop)
+        self.0.claim_unpinned(Phase::Moving)?.discard().map(drop)
     }
 
     /// Says how readily it is to be evicted.

@@ -60,7 +60,7 @@ pub(super) struct Copies {
 pub(super) enum Phase {
     #[default]
     Still,
-    /// Claimed by a thread that is looking for device memory, and may wait for other claims.
+    /// Claimed by a thread that is looking for device memory or more claims, and may wait for other claims.
     Seeking,
     /// Claimed by a thread that will wait for no other claim.
     Moving,
@@ -215,17 +215,23 @@ impl Entry {
     }
 
     /// Waits for the right to move it, which a pin denies.
-    pub fn claim_unpinned(self: &Arc<Self>) -> Result<Claim, Error> {
+    pub fn claim_unpinned(self: &Arc<Self>, phase: Phase) -> Result<Claim, Error> {
         let state = self.still();
         if state.is_pinned() {
             return Err(Error::Pinned);
         }
-        Ok(self.claim(state, Phase::Moving))
+        Ok(self.claim(state, phase))
     }
 }
 
 /// The right to move a buffer. Pins wait for its end, so nobody changes the contents meanwhile.
 pub(super) struct Claim(pub Arc<Entry>);
+
+impl Claim {
+    pub fn stop_seeking(&self) {
+        self.0.state.lock().phase = Phase::Moving;
+    }
+}
 
 impl Drop for Claim {
     fn drop(&mut self) {

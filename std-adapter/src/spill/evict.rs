@@ -89,7 +89,7 @@ impl<'a> Vacate<'a> {
             };
             let survey = vacate.survey(refuser(entry.owner.budget(tier), &error), 1);
             if !vacate.evict(&survey.victims, 1) {
-                return Err(error);
+                return Err(vacate.failure.map_or(error, |(cause, _)| cause));
             }
         }
     }

@@ -7,8 +7,9 @@
 //! X3. A pinned buffer stays on the device.
 //! X4. Locks are taken in this order: a buffer's state, the registry, then the
 //!     rest of the device's. None is held across file I/O or a host wait.
-//! X5. Whoever holds a claim waits only for claims that already have their
-//!     device memory, and never calls the user's handler. So waits form no cycle.
+//! X5. A claim that is `Moving` waits for no other. One that is `Seeking` waits only
+//!     for those, or takes more claims in the registry's order. Neither calls the
+//!     user's handler. So waits form no cycle.
 
 mod buffer;
 mod carry;

@@ -35,7 +35,7 @@ impl Entry {
         if self.len == 0 {
             return Ok(());
         }
-        let claim = self.claim_unpinned()?;
+        let claim = self.claim_unpinned(Phase::Moving)?;
         if tier == Tier::Host {
             claim.copy_to_host()?;
         } else {
@@ -107,7 +107,7 @@ impl Claim {
         };
         // Listed before it is filled, so that those who run short can wait for it.
         let listing = entry.list(Shelf::Device);
-        entry.state.lock().phase = Phase::Moving;
+        self.stop_seeking();
         if let Err(error) = self.fill(&lane, memory.view_mut(), Shelf::Device, stream) {
             self.release(memory);
             return Err(error);

@@ -1,6 +1,6 @@
 //! Giving a tag's memory back to the device, and taking it again at the same addresses.
 
-use super::entry::Entry;
+use super::entry::{Claim, Entry, Phase};
 use super::group::PinSet;
 use crate::{Device, Error};
 use std::sync::Arc;
@@ -26,23 +26,26 @@ impl Device {
     /// unless all [keep their address](crate::Request::keep_address), [`Error::Pinned`],
     /// or the cause of a failed copy. None leaves before all have been copied.
     pub fn sleep(&self, tag: &str, contents: Contents) -> Result<u64, Error> {
-        let entries = self.tagged(tag)?;
-        let is_pinned = |entry: &Arc<Entry>| entry.state.lock().is_pinned();
-        if entries.iter().any(is_pinned) {
-            return Err(Error::Pinned);
-        }
-        // One claim at a time: a thread that holds one may not wait for another (X5).
+        // Always in the registry's order, and as seekers until the last, whom no other claim waits for (X5).
+        let claim = |entry: &Arc<Entry>| entry.claim_unpinned(Phase::Seeking);
+        let claims: Vec<_> = self
+            .tagged(tag)?
+            .iter()
+            .map(claim)
+            .collect::<Result<_, _>>()?;
+        claims.iter().for_each(Claim::stop_seeking);
         if contents == Contents::Keep {
-            (entries.iter()).try_for_each(|entry| entry.claim_unpinned()?.copy_down())?;
+            claims.iter().try_for_each(Claim::copy_down)?;
         }
         let (mut work, mut bytes) = (Vec::new(), 0);
-        for entry in &entries {
-            let claim = entry.claim_unpinned()?;
-            let fences = match contents {
-                Contents::Keep => claim.copy_down().and_then(|()| claim.depart_with(|_| ()))?,
-                Contents::Discard => claim.discard()?,
+        for claim in claims {
+            let departure = match contents {
+                Contents::Keep => claim.depart_with(|_| ()),
+                Contents::Discard => claim.discard(),
             };
-            bytes += if fences.is_empty() { 0 } else { entry.len };
+            // One that has been pinned since it was claimed would only wake again.
+            let fences = departure.unwrap_or_default();
+            bytes += if fences.is_empty() { 0 } else { claim.0.len };
             work.extend(fences);
         }
         (work.iter()).try_for_each(|fence| self.shared().wait(fence, None))?;

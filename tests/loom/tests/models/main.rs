@@ -2,5 +2,6 @@
 #![cfg(loom)]
 
 mod pools;
+mod spilling;
 mod streams;
 mod your_runtime;

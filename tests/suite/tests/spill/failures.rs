@@ -88,8 +88,12 @@ impl Scene {
 fn sweep(steps: &[Step], mut attempt: impl FnMut(Step, u64, &mut u32) -> bool) {
     for (index, &step) in steps.iter().enumerate() {
         let mut failures = 0;
-        (0..).find(|&call| !attempt(step, call, &mut failures));
-        assert!(failures > 0, "step {index} never failed");
+        let calls = (0..).find(|&call| !attempt(step, call, &mut failures));
+        // A move from the file to host memory needs no backend.
+        assert!(
+            failures > 0 || (index, calls) == (4, Some(0)),
+            "step {index} never failed"
+        );
     }
 }
 

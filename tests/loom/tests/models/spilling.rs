@@ -1,0 +1,60 @@
+//! Pins, eviction and moves. The device has room for one buffer.
+
+use stowmem::sim::Sim;
+use stowmem::{Contents, Device, Error, MIB, Request, Spillable, Stream};
+use stowmem_loom::{check, on_device, spawn};
+
+const LEN: u64 = 2 * MIB;
+
+/// Races `rival` against a pin that changes a buffer's first byte from 1 to 2.
+fn race(request: Request<'static>, rival: fn(&Sim, &Device) -> Result<(), Error>) {
+    let first_byte = |stream: &Stream, buffer: &Spillable| {
+        let (pin, mut byte) = (buffer.pin(stream).unwrap(), [0u8]);
+        stream.read(&mut byte, pin.view(..1).unwrap()).unwrap();
+        byte[0]
+    };
+    let set = |stream: &Stream, buffer: &Spillable, byte| {
+        stream.fill(buffer.pin_mut(stream)?.view_mut(..1)?, byte)
+    };
+    check(move || {
+        on_device(
+            LEN,
+            |it| it.spill_to_host(LEN),
+            |sim, device| {
+                let stream = device.new_stream().unwrap();
+                let buffer = stream.alloc_spillable(request).unwrap();
+                set(&stream, &buffer, 1).unwrap();
+                let theirs = (sim.clone(), device.clone());
+                let other = spawn(move || rival(&theirs.0, &theirs.1));
+                let outcomes = [set(&stream, &buffer, 2), other.join().unwrap()];
+
+                assert!(outcomes.iter().any(Result::is_ok), "{outcomes:?}");
+                for error in outcomes.iter().filter_map(|outcome| outcome.err()) {
+                    assert!(
+                        error.is_out_of_memory() || error == Error::Pinned,
+                        "{error}"
+                    );
+                }
+                let expected = if outcomes[0].is_ok() { 2 } else { 1 };
+                assert_eq!(first_byte(&stream, &buffer), expected);
+                device.synchronize().unwrap();
+            },
+        );
+    });
+}
+
+#[test]
+fn a_pin_that_races_eviction_loses_no_write() {
+    race(Request::new(4096), |sim, device| {
+        let (stream, plain) = (device.default_stream(), device.default_stream().alloc(LEN)?);
+        sim.work(stream.raw(), plain.address(), LEN);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pin_that_races_sleep_loses_no_write() {
+    race(Request::new(4096).tag("t").keep_address(), |_, device| {
+        device.sleep("t", Contents::Keep).map(drop)
+    });
+}
