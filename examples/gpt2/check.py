@@ -22,6 +22,7 @@ MOST_READ_AT_120 = 0.85
 @dataclass
 class Run:
     ids: list[int]
+    bytes_written: int
     read_share: float
     resident_mib: float
     seconds: float
@@ -41,7 +42,8 @@ def run(program: str, model: str, prompt: str, tokens: int, budget: int | None) 
         sys.exit(f"{command} failed")
     report = json.loads(output)
     share = report["bytes_read"] / tokens / report["weight_bytes"]
-    return Run(report["ids"], share, usage.ru_maxrss * 1024 / MIB, seconds)
+    resident_mib = usage.ru_maxrss * 1024 / MIB
+    return Run(report["ids"], report["bytes_written"], share, resident_mib, seconds)
 
 
 def main(program: str, model: str, rounds: str = "1") -> None:
@@ -59,6 +61,14 @@ def main(program: str, model: str, rounds: str = "1") -> None:
                 faults.append(f"{budget} MiB: {result.resident_mib:.0f} MiB resident")
             if budget == 120 and result.read_share > MOST_READ_AT_120:
                 faults.append(f"120 MiB: {result.read_share:.1%} read per token")
+
+    # This prompt takes several batches, and its attention cache has to spill.
+    long = "".join(case["prompt"] + case["greedy_text"] for case in cases) * 8
+    tight, free = (run(program, model, long, 2, budget) for budget in (32, None))
+    if tight.ids != free.ids or not tight.bytes_written:
+        faults.append(f"a long prompt gave {tight} at 32 MiB, and {free} with no limit")
+    if tight.resident_mib > 32 + OVERHEAD_MIB:
+        faults.append(f"a long prompt: {tight.resident_mib:.0f} MiB resident at 32 MiB")
 
     unlimited = min(result.seconds for result in runs[None])
     print("budget MiB  peak resident MiB  weights read per token  seconds  ratio")

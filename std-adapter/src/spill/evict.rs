@@ -3,11 +3,10 @@
 use super::entry::{Entry, Phase, State};
 use super::policy::{Standing, lineage, standing};
 use super::registry::{Shelf, Tier};
-use super::tiers::Tiers;
+use super::tiers::{SpillOwner, Tiers};
 use crate::request::Flags;
-use crate::sync::Ordering;
 use crate::{Budget, Error, Limit, Request, Stream};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use stowmem_core::{Mark, name};
 
 /// One request's search for room in one tier.
@@ -18,15 +17,17 @@ pub(super) struct Vacate<'a> {
     requester: Option<&'a Budget>,
     /// Whether that is a tenant's, so that other tenants are safe from it.
     is_tenant: bool,
-    /// The first victim's failure, and the shortest that could not be written out.
-    failure: Option<(Error, u64)>,
+    /// Why the first victim that could not be written out failed.
+    cause: Option<Error>,
+    /// For each failure, the owner, and a length from which its buffers are not tried again.
+    failures: Vec<(SpillOwner, u64)>,
 }
 
 /// What a tier holds that a request could have.
 #[derive(Default)]
 struct Survey {
-    /// Best first.
-    victims: Vec<Arc<Entry>>,
+    /// Best first, each with the bytes that it would free. They are not kept alive.
+    victims: Vec<(Weak<Entry>, u64)>,
     /// One that will be gone, or can be evicted, when its move ends.
     moving: Option<Arc<Entry>>,
     /// Of victims, and of buffers that are moving.
@@ -70,7 +71,8 @@ impl<'a> Vacate<'a> {
             tier,
             requester,
             is_tenant: requester != shared.budget.as_ref(),
-            failure: None,
+            cause: None,
+            failures: Vec::new(),
         }
     }
 
@@ -89,7 +91,7 @@ impl<'a> Vacate<'a> {
             };
             let survey = vacate.survey(refuser(entry.owner.budget(tier), &error), 1);
             if !vacate.evict(&survey.victims, 1) {
-                return Err(vacate.failure.map_or(error, |(cause, _)| cause));
+                return Err(vacate.cause.unwrap_or(error));
             }
         }
     }
@@ -112,8 +114,10 @@ impl<'a> Vacate<'a> {
             Tier::Host => self.tiers.file.is_some(),
             Tier::File => false,
         };
-        let is_hopeful = self.failure.is_none_or(|(_, len)| entry.len < len);
-        (has_way_down && is_hopeful).then_some(false)
+        let rules_out = |(owner, len): &(SpillOwner, u64)| {
+            Arc::ptr_eq(&owner.0, &entry.owner.0) && entry.len >= *len
+        };
+        (has_way_down && !self.failures.iter().any(rules_out)).then_some(false)
     }
 
     /// Looks at a sample of the buffers charged `within` a budget, or at all of
@@ -147,6 +151,10 @@ impl<'a> Vacate<'a> {
             let state = entry.state.lock();
             let (leaving, rank) = (self.could_leave(&entry, &state), state.usage.rank(now));
             let (is_pinned, phase) = (state.is_pinned(), state.phase);
+            let bytes = match &state.copies.device {
+                Some(copy) if within.is_none() => copy.memory.held_bytes(),
+                _ => entry.footprint,
+            };
             drop(state);
             // Below the device, a copy that can be spared is nobody's loss.
             let is_spare = self.tier != Tier::Device && leaving == Some(true);
@@ -154,34 +162,42 @@ impl<'a> Vacate<'a> {
                 continue;
             }
             if leaving.is_some() {
-                survey.loose_bytes += entry.footprint;
-                ranked.push(((!is_spare, is_others, standing, rank), entry));
+                survey.loose_bytes += bytes;
+                let victim = (Arc::downgrade(&entry), bytes);
+                ranked.push(((!is_spare, is_others, standing, rank), victim));
             } else if is_pinned {
-                survey.pinned_bytes += entry.footprint;
+                survey.pinned_bytes += bytes;
             } else if phase == Phase::Moving {
-                survey.loose_bytes += entry.footprint;
+                survey.loose_bytes += bytes;
                 survey.moving = Some(entry);
             }
         }
         ranked.sort_by_key(|&(key, _)| key);
-        survey.victims = ranked.into_iter().map(|(_, entry)| entry).collect();
+        survey.victims = ranked.into_iter().map(|(_, victim)| victim).collect();
         survey.is_partial = is_partial;
         survey
     }
 
     /// Evicts victims in order until `wanted_bytes` have gone. Says whether a second
     /// attempt is worth making: something has gone, or has changed since the survey.
-    fn evict(&mut self, victims: &[Arc<Entry>], wanted_bytes: u64) -> bool {
+    fn evict(&mut self, victims: &[(Weak<Entry>, u64)], wanted_bytes: u64) -> bool {
         let (mut freed_bytes, mut is_stale) = (0, false);
-        for entry in victims {
-            match self.evict_one(entry) {
-                Ok(()) => freed_bytes += entry.footprint,
+        for (entry, bytes) in victims {
+            let Some(entry) = entry.upgrade() else {
+                return true;
+            };
+            match self.evict_one(&entry) {
+                Ok(()) => freed_bytes += bytes,
                 Err(Error::Pinned) => is_stale = true,
                 Err(error) => {
-                    let cause = self.failure.map_or(error, |(first, _)| first);
+                    self.cause.get_or_insert(error);
                     // A shorter buffer may fit where this one didn't. Other faults would strike it too.
-                    let is_full = error.is_out_of_memory();
-                    self.failure = Some((cause, if is_full { entry.len } else { 0 }));
+                    let len = if error.is_out_of_memory() {
+                        entry.len
+                    } else {
+                        0
+                    };
+                    self.failures.push((entry.owner.clone(), len));
                     return true;
                 }
             }
@@ -218,7 +234,7 @@ impl Stream {
     ) -> Result<T, Error> {
         let mut vacate = Vacate::new(self, Tier::Device, request.budget);
         loop {
-            let departures = vacate.tiers.departures.load(Ordering::Acquire);
+            let departures = vacate.tiers.registry.departures();
             match attempt() {
                 Err(error) if error.is_shortage() && !matches!(error, Error::WouldBlock { .. }) => {
                     self.make_room(&mut vacate, request, error, departures)?;
@@ -265,15 +281,14 @@ impl Stream {
             (live_bytes.current.saturating_add(request.len())).saturating_sub(self.ceiling_bytes())
         };
         let survey = vacate.survey(within, lacking_bytes);
-        let has_changed = || vacate.tiers.departures.load(Ordering::Acquire) != departures;
-        if has_changed() {
+        if vacate.tiers.registry.departures() != departures {
             return Ok(());
         }
         // Nothing is evicted for a request that would fail anyway.
         if survey.loose_bytes < lacking_bytes.max(1) {
             let would_fit = survey.loose_bytes + survey.pinned_bytes >= lacking_bytes.max(1);
-            return Err(match vacate.failure {
-                Some((cause, _)) => cause,
+            return Err(match vacate.cause {
+                Some(cause) => cause,
                 None if would_fit => Error::AllPinned {
                     budget: within.map_or(name!("device"), Budget::name),
                     requested_bytes: request.len(),

@@ -36,3 +36,8 @@ pub use registry::{SpillStats, Tier, TierStats};
 pub use sleep::Contents;
 pub use tiers::SpillOwner;
 pub(crate) use tiers::{SpillSettings, Tiers};
+
+/// The examples in the manual are tests.
+#[cfg(all(doctest, feature = "host"))]
+#[doc = include_str!("../../../docs/spilling.md")]
+struct Manual;

@@ -7,7 +7,6 @@ use super::registry::{Shelf, Tier};
 use super::resident::{Memory, Resident};
 use crate::line::Fence;
 use crate::record::Action;
-use crate::sync::Ordering;
 use crate::uses::Uses;
 use crate::{Error, KIB, Request, Stream, View, ViewMut};
 use std::sync::Arc;
@@ -139,7 +138,6 @@ impl Claim {
                 (state.vacant, state.last_work) = (Some(range), last_work);
             }
         }
-        (self.0.tiers().departures).fetch_add(1, Ordering::Release);
     }
 
     /// Gives up the device's copy, which can be spared, unless a pin has come since the claim.

@@ -3,7 +3,7 @@
 use super::crew::is_worker;
 use super::entry::Entry;
 use crate::Device;
-use crate::sync::Mutex;
+use crate::sync::{AtomicU64, Mutex, Ordering};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -84,7 +84,12 @@ struct Lists {
 /// An entry may be dropped with the last handle that is taken from here, so none
 /// is dropped under the lock.
 #[derive(Default)]
-pub(super) struct Registry(Mutex<Lists>);
+pub(super) struct Registry {
+    lists: Mutex<Lists>,
+    /// Incremented with release once a copy on the device has been freed, and loaded
+    /// with acquire before a request that may need its memory.
+    departures: AtomicU64,
+}
 
 /// Keeps a buffer on a list until it is dropped.
 pub(super) struct Listing {
@@ -97,7 +102,7 @@ pub(super) struct Listing {
 impl Registry {
     /// Lists a copy of `entry` on `shelf`; with `None`, lists it among the tagged.
     pub fn list(self: &Arc<Self>, entry: Weak<Entry>, len: u64, shelf: Option<Shelf>) -> Listing {
-        let lists = &mut *self.0.lock();
+        let lists = &mut *self.lists.lock();
         lists.last_key += 1;
         let entries = match shelf {
             None => &mut lists.tagged,
@@ -118,14 +123,20 @@ impl Registry {
         }
     }
 
+    /// How many buffers have left the device, by eviction or otherwise.
+    #[inline]
+    pub fn departures(&self) -> u64 {
+        self.departures.load(Ordering::Acquire)
+    }
+
     pub fn tagged(&self) -> Vec<Arc<Entry>> {
-        let lists = self.0.lock();
+        let lists = self.lists.lock();
         lists.tagged.values().filter_map(Weak::upgrade).collect()
     }
 
     /// The next buffers on `shelf`, in turn, or `all` of them. Says whether any were left out.
     pub fn sample(&self, shelf: Shelf, all: bool) -> (Vec<Arc<Entry>>, bool) {
-        let List { entries, hand, .. } = &mut self.0.lock().shelves[shelf as usize];
+        let List { entries, hand, .. } = &mut self.lists.lock().shelves[shelf as usize];
         let most = if all { usize::MAX } else { SAMPLE };
         let in_turn = entries.range(*hand..).chain(entries.range(..*hand));
         let mut sample = Vec::with_capacity(entries.len().min(most));
@@ -144,7 +155,7 @@ impl Registry {
         copy: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
         let copied = self.stalling(from.max(to), copy)?;
-        let shelves = &mut self.0.lock().shelves;
+        let shelves = &mut self.lists.lock().shelves;
         shelves[from as usize].stats.read_bytes += len;
         shelves[to as usize].stats.written_bytes += len;
         Ok(copied)
@@ -155,7 +166,7 @@ impl Registry {
         let start = Instant::now();
         let outcome = wait();
         if !is_worker() {
-            self.0.lock().shelves[shelf as usize].stats.stalled += start.elapsed();
+            self.lists.lock().shelves[shelf as usize].stats.stalled += start.elapsed();
         }
         outcome
     }
@@ -163,13 +174,16 @@ impl Registry {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        let lists = &mut *self.registry.0.lock();
+        let lists = &mut *self.registry.lists.lock();
         let Some(shelf) = self.shelf else {
             lists.tagged.remove(&self.key);
             return;
         };
         let List { entries, stats, .. } = &mut lists.shelves[shelf as usize];
         entries.remove(&self.key);
+        if shelf == Shelf::Device {
+            self.registry.departures.fetch_add(1, Ordering::Release);
+        }
         stats.buffers -= 1;
         stats.held_bytes -= self.len;
     }
@@ -178,7 +192,7 @@ impl Drop for Listing {
 impl Device {
     /// The figures of each tier, all read at one moment.
     pub fn spill_stats(&self) -> SpillStats {
-        let lists = self.shared().tiers.registry.0.lock();
+        let lists = self.shared().tiers.registry.lists.lock();
         let [device, host, file, weights] = lists.shelves.each_ref().map(|list| list.stats);
         SpillStats {
             device,

@@ -14,6 +14,7 @@ pub(super) enum Memory {
 
 pub(super) struct Resident {
     pub memory: Memory,
+    /// Dropped after the memory is freed.
     pub _listing: Listing,
 }
 
@@ -37,6 +38,14 @@ impl Memory {
                 span: span_of(range),
                 uses: &mut range.uses,
             },
+        }
+    }
+
+    /// What it takes of the device.
+    pub fn held_bytes(&self) -> u64 {
+        match self {
+            Self::Block(buffer) => buffer.memory.as_ref().map_or(0, |held| held.block.size()),
+            Self::Range(range) => range.held_bytes(),
         }
     }
 

@@ -41,9 +41,6 @@ pub(crate) struct Tiers {
     pub(super) turns: Turns,
     /// Counts pins. Relaxed, and a count may be lost: it only ranks victims.
     clock: AtomicU64,
-    /// Counts departures from the device. Incremented with release after the memory
-    /// is freed, and loaded with acquire before a request that may need it.
-    pub(super) departures: AtomicU64,
 }
 
 impl Tiers {
@@ -73,7 +70,6 @@ impl Tiers {
             crew: Mutex::default(),
             turns: Turns::new(),
             clock: AtomicU64::new(0),
-            departures: AtomicU64::new(0),
         })
     }
 

@@ -188,9 +188,12 @@ fn a_plain_buffer_becomes_spillable_where_it_is() {
 
 #[test]
 fn thousands_of_small_buffers_make_way_for_a_large_one() {
-    let rig = Rig::with_file(host(), 4 * M);
-    let buffers: Vec<_> = (0..1500).map(|seed| rig.filled(KIB, seed)).collect();
-    drop(rig.stream.alloc(4 * M).unwrap());
+    let rig = Rig::with_file(host(), 12 * M);
+    // Their blocks are longer than they are.
+    let buffers: Vec<_> = (0..1100)
+        .map(|seed| rig.filled(8 * KIB + 1, seed))
+        .collect();
+    drop(rig.stream.alloc(12 * M).unwrap());
     for (seed, buffer) in (0..).zip(&buffers) {
         rig.assert_holds(buffer, seed);
     }

@@ -84,3 +84,21 @@ fn the_owner_is_charged_in_every_tier() {
     drop(buffers);
     assert_eq!(used(), [0; 3]);
 }
+
+#[test]
+fn an_owner_with_no_room_below_does_not_stop_others_from_spilling() {
+    let rig = Rig::with_file(host(), 4 * M);
+    let stuck = Budget::new("stuck", Limit::Unlimited).unwrap();
+    let (first, second) = (rig.filled(of(&stuck), 0), rig.filled(2 * M, 1));
+    first.hint(Eviction::First);
+    rig.device
+        .spill_owner(&stuck)
+        .unwrap()
+        .file_budget()
+        .set_limit(0);
+    drop(rig.stream.alloc(2 * M).unwrap());
+    assert_eq!(
+        (first.tier(), second.tier()),
+        (Some(Tier::Device), Some(Tier::File))
+    );
+}
