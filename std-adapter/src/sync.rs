@@ -115,6 +115,11 @@ pub(crate) struct QuickMutex<T>(spin::mutex::SpinMutex<T>);
 #[cfg(loom)]
 pub(crate) type QuickMutex<T> = Mutex<T>;
 
+#[cfg(loom)]
+pub(crate) use MutexGuard as QuickGuard;
+#[cfg(not(loom))]
+pub(crate) use spin::mutex::SpinMutexGuard as QuickGuard;
+
 #[cfg(not(loom))]
 impl<T> QuickMutex<T> {
     pub fn new(value: T) -> Self {

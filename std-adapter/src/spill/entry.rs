@@ -9,7 +9,7 @@ use super::tiers::{SpillOwner, Tiers};
 use crate::cache::GRANULE;
 use crate::line::Fence;
 use crate::request::Flags;
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::sync::{Condvar, Mutex, QuickGuard, QuickMutex};
 use crate::{Buffer, Error, Request, Reservation, SparseBuffer, Stream};
 use std::sync::Arc;
 use stowmem_core::Name;
@@ -28,7 +28,9 @@ pub(super) struct Entry {
     pub crew: Arc<Crew>,
     /// What it holds until it is modified; zeros if `None`.
     pub origin: Option<Box<dyn Source>>,
-    pub state: Mutex<State>,
+    pub state: QuickMutex<State>,
+    /// Taken before `state` by whoever waits for a claim, and by the claim once it has ended.
+    waiting: Mutex<()>,
     /// Signalled when a claim ends.
     settled: Condvar,
     _tagged: Option<Listing>,
@@ -159,7 +161,8 @@ impl Entry {
             home: home.clone(),
             crew,
             origin,
-            state: Mutex::new(state),
+            state: QuickMutex::new(state),
+            waiting: Mutex::default(),
             settled: Condvar::default(),
             _tagged: tag.map(|_| tiers.registry.list(this.clone(), len, None)),
         }))
@@ -189,26 +192,29 @@ impl Entry {
     }
 
     /// Its state, once `waits_for` no longer accepts its phase.
-    pub fn wait_while(&self, waits_for: impl Fn(Phase) -> bool) -> MutexGuard<'_, State> {
-        let mut state = self.state.lock();
-        if !waits_for(state.phase) {
-            return state;
-        }
-        self.tiers().registry.stalling(Shelf::Device, || {
-            while waits_for(state.phase) {
-                state = self.settled.wait(state);
+    pub fn wait_while(&self, waits_for: impl Fn(Phase) -> bool) -> QuickGuard<'_, State> {
+        loop {
+            let state = self.state.lock();
+            if !waits_for(state.phase) {
+                return state;
             }
-            state
-        })
+            drop(state);
+            self.tiers().registry.stalling(Shelf::Device, || {
+                let mut waiting = self.waiting.lock();
+                while waits_for(self.state.lock().phase) {
+                    waiting = self.settled.wait(waiting);
+                }
+            });
+        }
     }
 
     /// Its state, once nobody is moving it.
-    pub fn still(&self) -> MutexGuard<'_, State> {
+    pub fn still(&self) -> QuickGuard<'_, State> {
         self.wait_while(|phase| phase != Phase::Still)
     }
 
     /// Takes the right to move it. `state` is its own, and still.
-    pub fn claim(self: &Arc<Self>, mut state: MutexGuard<'_, State>, phase: Phase) -> Claim {
+    pub fn claim(self: &Arc<Self>, mut state: QuickGuard<'_, State>, phase: Phase) -> Claim {
         debug_assert!(state.phase == Phase::Still);
         state.phase = phase;
         Claim(self.clone())
@@ -236,6 +242,7 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         self.0.state.lock().phase = Phase::Still;
+        drop(self.0.waiting.lock());
         self.0.settled.notify_all();
     }
 }
