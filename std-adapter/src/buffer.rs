@@ -9,8 +9,9 @@ use stowmem_core::Block;
 /// Device memory that is freed, in stream order, when this is dropped.
 ///
 /// The methods of [`Stream`] keep track of the work that they queue on it. Work
-/// that you queue yourself on the stream that allocated it needs nothing more;
-/// on another, call [`Stream::reads`], [`Stream::writes`] or [`Buffer::record_use`].
+/// that you queue yourself on the stream that allocated it is outlived too. For
+/// another stream, or to come after work on another, call
+/// [`Stream::reads`], [`Stream::writes`] or [`Buffer::record_use`].
 pub struct Buffer {
     pub(crate) uses: Uses,
     /// `None` if the buffer is empty.
@@ -81,7 +82,7 @@ impl Buffer {
         self.uses.home.record_free(&memory);
         match self.uses.only() {
             Some(stream) => stream.put(memory, passed),
-            None => self.uses.home.put_after(memory, self.uses.fences()),
+            None => self.uses.home.put_after(memory, self.uses.last_fences()),
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::sync::{Mutex, QuickMutex};
 use crate::{Budget, Device, Error, Limit, Recording, Shortage, Stream};
 use std::fmt;
 use std::sync::Arc;
+use stowmem_core::backend::Capabilities;
 use stowmem_core::{Budgets, Growing, Heap, Pool};
 
 /// The settings of a [`Device`] that is yet to be built.
@@ -45,6 +46,9 @@ impl DeviceBuilder {
     }
 
     /// Also charges the bytes held from the backend to `budget`, which other devices may share.
+    ///
+    /// Those who wait for that budget are woken under the device's lock, so their
+    /// wakers must only schedule, and not poll or drop a task.
     pub fn held_within(mut self, budget: &Budget) -> Self {
         self.within = Some(budget.clone());
         self
@@ -96,6 +100,12 @@ impl DeviceBuilder {
     /// # Errors
     /// A setting that can't be honoured.
     pub fn build(self) -> Result<Device, Error> {
+        // A pool's marks are on its own timelines, and would be taken for the device's.
+        if self.backend.capabilities().contains(Capabilities::MARKS) {
+            return Err(Error::InvalidArgument(
+                "a device's backend can't be a pool: give it the pool's own backend",
+            ));
+        }
         let held = match &self.within {
             Some(parent) => parent.child("device", self.limit),
             None => Budget::new("device", self.limit),

@@ -9,9 +9,7 @@ use crate::sparse::Leaving;
 use crate::stream::Stream;
 use crate::sync::StdLock;
 use std::mem::ManuallyDrop;
-use stowmem_core::{
-    Block, BlockState, Budgets, Error, Growing, Heap, MIB, Mark, Pool, Progress, Request,
-};
+use stowmem_core::{Block, Budgets, Error, Growing, Heap, MIB, Mark, Pool, Progress, Request};
 
 pub(crate) type DevicePool = Pool<Heap<Growing>, AnyBackend, Budgets<'static, StdLock>>;
 
@@ -183,22 +181,7 @@ impl Central {
 
     /// The work on all freed blocks that is not known to have ended.
     pub fn unfinished(&self) -> Vec<Fence> {
-        let mut latest = vec![0; self.lines.slots.len()];
-        self.pool.walk(|block| {
-            if let BlockState::Free { mark, .. } = block.state {
-                let epoch = &mut latest[mark.timeline().index()];
-                *epoch = mark.epoch().max(*epoch);
-            }
-        });
-        let on_free_blocks = self
-            .lines
-            .slots
-            .iter()
-            .zip(latest)
-            .map(|(slot, epoch)| Fence {
-                line: slot.line.clone(),
-                epoch,
-            });
+        let on_free_blocks = self.lines.on_free_blocks(&self.pool).into_iter();
         let on_deferred = self
             .deferred
             .iter()
@@ -252,6 +235,11 @@ impl Drop for Central {
         // Memory that work may still be using is better leaked than given back.
         if idle {
             self.leaving.give_back_all(&mut self.pool);
+            // A pool that is dropped with marked blocks waits for the whole device, which
+            // other programs' work and captures share.
+            self.drain_caches();
+            self.reap();
+            let _ = self.pool.trim_with(0, &mut self.lines.progress(None));
             // SAFETY: the pool is not used again.
             unsafe { ManuallyDrop::drop(&mut self.pool) };
         }

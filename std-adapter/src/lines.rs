@@ -11,7 +11,8 @@ use crate::line::{Fence, Line};
 use crate::stream::{Stream, StreamInner};
 use crate::sync::QuickMutex;
 use std::sync::{Arc, Weak};
-use stowmem_core::{Error, Mark, Progress, Timeline};
+use stowmem_core::backend::RawStream;
+use stowmem_core::{Backend, BlockState, Error, Limits, Mark, Placement, Pool, Progress, Timeline};
 
 /// How many timelines may wait for reuse before the device is waited for instead.
 /// Nothing tells us when a caller destroys a stream of their own.
@@ -28,6 +29,8 @@ pub(crate) struct Slot {
     pub line: Arc<Line>,
     pub cache: Arc<QuickMutex<Cache>>,
     pub stream: Weak<StreamInner>,
+    /// The handle and the backend's id of a stream of the caller's.
+    pub foreign: Option<(RawStream, u64)>,
     pub credit: Credit,
     /// By timeline, the latest epoch that this stream has been made to wait for.
     follows: Vec<u64>,
@@ -85,6 +88,7 @@ impl Lines {
             line: Arc::new(Line::new(backend.clone(), self.gate.clone(), timeline, 0)),
             cache: Arc::new(QuickMutex::new(cache)),
             stream: Weak::new(),
+            foreign: None,
             credit: Credit::default(),
             follows: Vec::new(),
             polled_in: 0,
@@ -117,6 +121,31 @@ impl Lines {
         if std::mem::replace(&mut self.caches_are_suspended, suspended) != suspended {
             (self.slots.iter()).for_each(|slot| slot.cache.lock().suspend(suspended));
         }
+    }
+
+    /// The work on a pool's free blocks that is not known to have ended.
+    pub fn on_free_blocks(
+        &self,
+        pool: &Pool<impl Placement, impl Backend, impl Limits>,
+    ) -> Vec<Fence> {
+        let mut latest = vec![0; self.slots.len()];
+        pool.walk(|block| {
+            if let BlockState::Free { mark, .. } = block.state {
+                let epoch = &mut latest[mark.timeline().index()];
+                *epoch = mark.epoch().max(*epoch);
+            }
+        });
+        let unfinished = self
+            .slots
+            .iter()
+            .zip(latest)
+            .filter(|(slot, epoch)| !slot.line.has_finished(*epoch));
+        unfinished
+            .map(|(slot, epoch)| Fence {
+                line: slot.line.clone(),
+                epoch,
+            })
+            .collect()
     }
 
     pub fn fence(&self, mark: Mark) -> Fence {

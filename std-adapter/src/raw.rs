@@ -179,16 +179,8 @@ impl Stream {
     /// Makes a buffer of an address in the fast tables.
     fn buffer_at(&self, address: u64) -> Result<Buffer, Error> {
         let (memory, line) = self.shared().take_entry(address)?;
-        let alive = self.shared().central.lock().lines.slots[line.timeline.index()]
-            .stream
-            .upgrade();
-        let alive = alive
-            .map(Stream)
-            .filter(|stream| Arc::ptr_eq(stream.line(), &line));
-        // With no handle to its stream left, the default stream takes the memory over.
-        let home = alive.unwrap_or_else(|| self.device().0);
-        match home.order_after(&Fence::now(&line)) {
-            Ok(()) => Ok(Buffer::new(home, Some(memory), None)),
+        match self.device().stream_of(&line) {
+            Ok(home) => Ok(Buffer::new(home, Some(memory), None)),
             Err(error) => {
                 self.shared()
                     .central

@@ -139,6 +139,25 @@ impl Device {
         Ok(stream)
     }
 
+    /// A handle to the stream of `line`, for a buffer to keep. If we have destroyed
+    /// that stream, the default one takes over from it.
+    pub(crate) fn stream_of(&self, line: &Arc<Line>) -> Result<Stream, Error> {
+        let central = self.shared().central.lock();
+        let slot = &central.lines.slots[line.timeline.index()];
+        let (alive, foreign) = (slot.stream.upgrade().map(Stream), slot.foreign);
+        drop(central);
+        let stream = match (alive, foreign) {
+            (Some(stream), _) => stream,
+            (None, Some((raw, id))) => self.enrol(raw, Origin::Foreign { id }, 0)?,
+            (None, None) => self.0.clone(),
+        };
+        if Arc::ptr_eq(stream.line(), line) {
+            return Ok(stream);
+        }
+        self.0.order_after(&Fence::now(line))?;
+        Ok(self.0.clone())
+    }
+
     /// Gives a stream its timeline: the one that it had before, if it is the caller's.
     fn enrol(&self, raw: RawStream, origin: Origin, priority: i32) -> Result<Stream, Error> {
         let shared = &self.0.0.shared;
@@ -164,6 +183,7 @@ impl Device {
                 lines.by_id.extend(id.map(|id| (id, index)));
                 lines.enrolled += 1;
                 let slot = &mut lines.slots[index];
+                slot.foreign = id.map(|id| (raw, id));
                 slot.line.set_handle(id.is_none().then_some(raw));
                 return Ok(Stream::on(
                     slot,

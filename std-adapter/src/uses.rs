@@ -4,10 +4,13 @@
 //! U1. All earlier work on the memory, its last tenant's too, comes before the
 //!     writer's queue or is on one of the readers.
 //! U2. An ordered reader's queue comes after the last write.
+//! U3. The caller may queue work that we don't see on the allocating stream, and on
+//!     any whose use they recorded, until the memory is freed.
 
 use crate::line::Fence;
 use crate::sync::Mutex;
 use crate::{Error, Stream};
+use std::sync::Arc;
 
 pub(crate) struct Uses {
     /// The stream that allocated the memory, which keeps its device alive.
@@ -20,6 +23,7 @@ pub(crate) struct Uses {
 struct Reader {
     stream: Stream,
     ordered: bool,
+    recorded: bool,
 }
 
 impl Uses {
@@ -37,15 +41,23 @@ impl Uses {
         self.writer.as_ref().unwrap_or(&self.home)
     }
 
-    /// The one stream that all the work is on, if there is one and it is on the memory's device.
+    /// The allocating stream, if no other has used the memory.
     #[inline]
     pub fn only(&mut self) -> Option<&Stream> {
-        let alone = self.readers.get_mut().is_empty()
-            && self
-                .writer
-                .as_ref()
-                .is_none_or(|writer| writer.is_on_device_of(&self.home));
-        alone.then(|| self.writer())
+        let alone = self.readers.get_mut().is_empty() && self.writer.is_none();
+        alone.then_some(&self.home)
+    }
+
+    /// What a free must come after.
+    pub fn last_fences(&self) -> Vec<Fence> {
+        let mut fences = self.fences();
+        if !fences
+            .iter()
+            .any(|fence| Arc::ptr_eq(&fence.line, self.home.line()))
+        {
+            fences.push(Fence::now(self.home.line()));
+        }
+        fences
     }
 
     /// Covers all the work so far.
@@ -60,13 +72,31 @@ impl Uses {
 
     /// Notes a use that the caller has ordered themselves.
     pub fn record(&self, stream: &Stream) {
+        if self.writer.is_some() || *stream != self.home {
+            self.note(stream, |reader| reader.recorded = true);
+        }
+    }
+
+    fn note(&self, stream: &Stream, change: impl FnOnce(&mut Reader)) {
         let mut readers = self.readers.lock();
-        if stream != self.writer() && !readers.iter().any(|reader| reader.stream == *stream) {
+        let known = readers.iter().position(|reader| reader.stream == *stream);
+        let index = known.unwrap_or_else(|| {
             readers.push(Reader {
                 stream: stream.clone(),
                 ordered: false,
+                recorded: false,
             });
-        }
+            readers.len() - 1
+        });
+        change(&mut readers[index]);
+    }
+
+    /// Forgets the reads so far, which a write has come after.
+    fn forget_reads(&mut self) {
+        self.readers.get_mut().retain_mut(|reader| {
+            reader.ordered = false;
+            reader.recorded
+        });
     }
 
     /// Readies `stream` to read.
@@ -77,14 +107,7 @@ impl Uses {
             return Ok(());
         }
         stream.order_after(&Fence::now(self.writer().line()))?;
-        let mut readers = self.readers.lock();
-        match readers.iter_mut().find(|reader| reader.stream == *stream) {
-            Some(reader) => reader.ordered = true,
-            None => readers.push(Reader {
-                stream: stream.clone(),
-                ordered: true,
-            }),
-        }
+        self.note(stream, |reader| reader.ordered = true);
         Ok(())
     }
 
@@ -97,16 +120,15 @@ impl Uses {
         self.fences()
             .iter()
             .try_for_each(|fence| stream.order_after(fence))?;
-        self.readers.get_mut().clear();
+        self.forget_reads();
         self.writer = (*stream != self.home).then(|| stream.clone());
         Ok(())
     }
 
     /// Blocks until the host can read. A use that the caller recorded may be a write.
     pub fn wait_for_writes(&self) -> Result<(), Error> {
-        let unordered =
-            |reader: &Reader| (!reader.ordered).then(|| Fence::now(reader.stream.line()));
-        let fences: Vec<_> = self.readers.lock().iter().filter_map(unordered).collect();
+        let recorded = |reader: &Reader| reader.recorded.then(|| Fence::now(reader.stream.line()));
+        let fences: Vec<_> = self.readers.lock().iter().filter_map(recorded).collect();
         fences.iter().try_for_each(Fence::wait)?;
         let line = self.writer().line();
         line.wait(line.open_epoch(), None)
@@ -115,7 +137,7 @@ impl Uses {
     /// Blocks until the host can write.
     pub fn wait_for_all(&mut self) -> Result<(), Error> {
         self.fences().iter().try_for_each(Fence::wait)?;
-        self.readers.get_mut().clear();
+        self.forget_reads();
         Ok(())
     }
 }

@@ -95,7 +95,7 @@ impl<S: Storage> Ladder<'_, S> {
         {
             return self.fill(window, want);
         }
-        if let Some(mark) = self.heap.layout.unfinished(None, self.progress) {
+        if let Some(mark) = self.heap.layout.unfinished(self.progress) {
             return Err(Error::WouldBlock { mark });
         }
         self.trim(0)?;

@@ -193,7 +193,11 @@ impl<S: Storage> Heap<S> {
             let held_before = ladder.supply.held_bytes();
             if let Err(error) = ladder.back(block.ticket.slot, growth, &extra) {
                 let _ = ladder.trim(held_before);
-                return Err(error);
+                let unfinished = self
+                    .layout
+                    .unfinished(progress)
+                    .filter(|_| error.is_shortage());
+                return Err(unfinished.map_or(error, |mark| Error::WouldBlock { mark }));
             }
         }
         self.layout.resize(block, &want, mark, progress)

@@ -280,15 +280,11 @@ impl<S: Storage> Layout<S> {
         Ok(self.links().isolate(first, start, end))
     }
 
-    /// The mark of the largest free node whose work is unfinished, leaving out one timeline's.
-    pub fn unfinished(
-        &self,
-        except: Option<Timeline>,
-        progress: &mut dyn Progress,
-    ) -> Option<Mark> {
+    /// The mark of the largest free node whose work is unfinished.
+    pub fn unfinished(&self, progress: &mut dyn Progress) -> Option<Mark> {
         let nodes = self.vacant(0).map(|id| self.node(id)).filter(|node| {
             let mark = node.word.mark();
-            !mark.is_idle() && Some(mark.timeline()) != except && !progress.is_finished(mark)
+            !mark.is_idle() && !progress.is_finished(mark)
         });
         nodes
             .max_by_key(|node| node.size)

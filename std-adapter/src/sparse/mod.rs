@@ -303,6 +303,7 @@ impl SparseBuffer {
             }
             Ok(())
         });
+        central.lock().leaving.loose.append(&mut loose);
         if outcome.is_ok() {
             self.record(Action::Allocate, revived.keys().chain(new.keys()));
             self.chunks.extend(revived.into_iter().chain(new));
@@ -313,7 +314,6 @@ impl SparseBuffer {
         } else {
             let fences = self.uses.fences();
             let mut central = central.lock();
-            central.leaving.loose.append(&mut loose);
             central.leaving.add(&self.space, revived, fences);
             central.leaving.add(&self.space, new, Vec::new());
             central.reap_chunks();
@@ -346,7 +346,7 @@ impl SparseBuffer {
         }
         self.record(Action::Free, &offsets);
         let unneeded = (offsets.iter()).filter_map(|offset| self.chunks.remove_entry(offset));
-        let (unneeded, fences) = (unneeded.collect(), self.uses.fences());
+        let (unneeded, fences) = (unneeded.collect(), self.uses.last_fences());
         let central = &self.uses.home.shared().central;
         central.lock().leaving.add(&self.space, unneeded, fences);
         let held_bytes = self.held_bytes();

@@ -152,7 +152,7 @@ impl<P: Placement> Child<P> {
     fn growth(&self, (size, align): (u64, u64), flags: Flags) -> Request<'_> {
         let mut request = Request::new(size).align(align);
         request.budget = self.budget.as_ref();
-        request.flags = (flags & Flags::NEVER_BLOCK) | Flags::NO_HANDLER;
+        request.flags = (flags & Flags::NEVER_BLOCK) | Flags::NO_HANDLER | Flags::UNATTACHED;
         if let Some(tag) = &self.tag {
             request = request.tag(tag.as_str());
         }
@@ -165,7 +165,11 @@ impl<P: Placement> Child<P> {
     pub fn trim(&self, may_block: bool) -> Result<u64, Error> {
         let shared = self.device.shared();
         if may_block {
-            let fences = self.state.lock().unfinished();
+            let fences = self.with(|state| {
+                let mut fences = shared.central.lock().lines.on_free_blocks(&state.pool);
+                fences.extend(state.unfinished());
+                fences
+            });
             (fences.iter()).try_for_each(|fence| shared.wait(fence, None))?;
         }
         self.with(|state| {
@@ -186,7 +190,7 @@ where
         match uses.only().map(|stream| stream.line().mark()) {
             Some(mark) => self.with(|state| state.put(block, mark)),
             None => {
-                let fences = uses.fences();
+                let fences = uses.last_fences();
                 self.with(|state| {
                     state.deferred.push((block, fences));
                     if state.deferred.len().is_power_of_two() {
@@ -221,7 +225,7 @@ impl Buffer {
         let home = &self.uses.home;
         fences.retain(|it| !Arc::ptr_eq(&it.line, home.line()) && !it.line.has_finished(it.epoch));
         if let Some(memory) = self.memory.take_if(|_| !fences.is_empty()) {
-            fences.extend(self.uses.fences());
+            fences.extend(self.uses.last_fences());
             home.record_free(&memory);
             home.put_after(memory, fences);
         }

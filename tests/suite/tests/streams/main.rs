@@ -6,6 +6,7 @@
 )]
 
 mod faults;
+mod lifetimes;
 mod manager;
 mod model;
 mod on_cuda;
