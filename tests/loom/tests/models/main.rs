@@ -4,4 +4,5 @@
 mod pools;
 mod spilling;
 mod streams;
+mod waiting;
 mod your_runtime;

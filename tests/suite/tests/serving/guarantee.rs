@@ -4,7 +4,8 @@ use stowmem::{Budget, Device, GIB, KIB, MIB, Request};
 use stowmem_sim::Sim;
 
 const PAGE: u64 = 64 * KIB;
-const RESERVED: u64 = 16 * MIB;
+/// With the margin, 128 pages: so a chunk is one page.
+const RESERVED: u64 = 7 * MIB;
 const MOST_BUFFERS: usize = 8;
 
 /// How many requests within a reservation fail, as buffers of all sizes come and go on three streams.
