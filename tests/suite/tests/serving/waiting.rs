@@ -328,3 +328,13 @@ fn a_forced_charge_passes_the_limit_and_stops_others() {
     held.shrink(11).unwrap();
     assert_eq!(waiter.outcome().unwrap().bytes(), 1);
 }
+
+#[test]
+fn a_pool_that_streams_share_never_grows_at_one_streams_expense() {
+    let (_, device, stream) = simulated(GIB);
+    let queries = Budget::new("queries", MIB).unwrap();
+    let attachment = stream.attach(queries.reserve(MIB).unwrap()).unwrap();
+    let scratch = device.scratch_stack(4 * MIB).unwrap();
+    let _piece = scratch.alloc(&stream, 2 * MIB).unwrap();
+    assert_eq!(attachment.budget().used_bytes(), 0);
+}
