@@ -1,0 +1,5 @@
+#!/bin/bash
+# A budget behind DataFusion's memory pool, in a crate outside the workspace.
+set -euo pipefail
+cargo fmt --manifest-path tests/datafusion/Cargo.toml --check
+cargo test --manifest-path tests/datafusion/Cargo.toml --target-dir target/datafusion --lib
