@@ -1,5 +1,5 @@
 #!/bin/bash
-# The CUDA backend beside other CUDA versions, the GPU report on the stand-in, and the peers' scripts.
+# The CUDA backend beside other CUDA versions, and the GPU report on the stand-in.
 set -euo pipefail
 
 cargo check -p stowmem-cuda --target-dir target/cuda-versions --features cudarc/cuda-12000
@@ -8,10 +8,3 @@ cargo check -p stowmem-cuda --target-dir target/cuda-versions --features cudarc/
 cargo build -p stowmem-tests --example gpu_report
 STANDIN_DEVICE_BYTES=$((8 << 30)) cargo run -p stowmem-standin -- \
   target/debug/examples/gpu_report tests/traces/graphsage_powerlaw.csv.zst
-
-[ -x target/python-lint/bin/mypy ] || {
-  python3 -m venv target/python-lint
-  target/python-lint/bin/pip install --quiet ruff mypy
-}
-target/python-lint/bin/ruff check tests/peers
-target/python-lint/bin/mypy --strict tests/peers

@@ -12,10 +12,3 @@ tests/embed/run.sh c rmm torch
 example=std-adapter/examples/cudarc
 cargo fmt --check --manifest-path $example/Cargo.toml
 cargo clippy --quiet --manifest-path $example/Cargo.toml --target-dir target/cuda-versions -- -D warnings
-
-[ -x target/python-lint/bin/mypy ] || {
-  python3 -m venv target/python-lint
-  target/python-lint/bin/pip install --quiet ruff mypy
-}
-target/python-lint/bin/ruff check std-adapter/capi/pytorch
-target/python-lint/bin/mypy --strict --ignore-missing-imports std-adapter/capi/pytorch

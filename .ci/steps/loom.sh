@@ -3,3 +3,4 @@
 set -euo pipefail
 export RUSTFLAGS="--cfg loom" CARGO_TARGET_DIR="$PWD/target/loom"
 cargo test -p stowmem-loom
+cargo test -p stowmem-sim --test loom
