@@ -36,8 +36,11 @@ impl Stream {
         let outcome = self.alloc_unrecorded(request);
         self.record_outcome(request, outcome.as_ref().map(Buffer::address));
         let mut buffer = outcome?;
-        if request.flags.contains(Flags::ZEROED) && !buffer.is_empty() {
-            self.fill(&mut buffer, 0)?;
+        if let Some(byte) = self
+            .first_byte(request.flags)
+            .filter(|_| !buffer.is_empty())
+        {
+            self.fill(&mut buffer, byte)?;
         }
         Ok(buffer)
     }

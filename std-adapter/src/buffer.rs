@@ -1,6 +1,7 @@
 //! Owned device memory.
 
 use crate::cache::Class;
+use crate::detour::Detour;
 use crate::uses::Uses;
 use crate::{Device, Reservation, Stream};
 use std::fmt;
@@ -76,13 +77,25 @@ impl Buffer {
     /// Frees the memory. `passed` says that the one stream that used it may be touched.
     #[inline]
     pub(crate) fn release(&mut self, passed: bool) {
+        if (self.uses.home.0.detours.get()).intersects(Detour::RECORD | Detour::POISON) {
+            self.take_leave(passed);
+        }
         let Some(memory) = self.memory.take() else {
             return;
         };
-        self.uses.home.record_free(&memory);
         match self.uses.only() {
             Some(stream) => stream.put(memory, passed),
             None => self.uses.home.put_after(memory, self.uses.last_fences()),
+        }
+    }
+
+    /// What some devices do before a free.
+    #[cold]
+    #[inline(never)]
+    fn take_leave(&mut self, passed: bool) {
+        if let Some(memory) = &self.memory {
+            self.uses.home.record_free(memory);
+            self.poison(passed);
         }
     }
 }

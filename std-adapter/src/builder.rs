@@ -22,6 +22,7 @@ pub struct DeviceBuilder {
     handler: Option<Handler>,
     pub(crate) spill: SpillSettings,
     recording: Option<Recording>,
+    pub(crate) poison: bool,
 }
 
 impl DeviceBuilder {
@@ -35,6 +36,7 @@ impl DeviceBuilder {
             handler: None,
             spill: SpillSettings::default(),
             recording: None,
+            poison: false,
         }
     }
 
@@ -121,6 +123,7 @@ impl DeviceBuilder {
             held,
             budget: self.budget,
             handler: self.handler,
+            poison: self.poison,
             recorder: recording.start()?,
             parked: Mutex::default(),
             lenders: Mutex::default(),

@@ -15,6 +15,8 @@ bitflags::bitflags! {
         const GRAPH = 1 << 6;
         /// The device records its events.
         const RECORD = 1 << 7;
+        /// The device fills new and freed memory.
+        const POISON = 1 << 8;
     }
 }
 

@@ -29,6 +29,7 @@ pub(crate) struct Shared {
     /// Is charged for each request that names no budget.
     pub budget: Option<Budget>,
     pub handler: Option<Handler>,
+    pub poison: bool,
     pub tiers: Tiers,
     pub recorder: Option<Recorder>,
     pub parked: Mutex<Parked>,

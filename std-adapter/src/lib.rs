@@ -37,6 +37,7 @@ mod host_memory;
 mod line;
 mod lines;
 mod measure;
+mod poison;
 mod quick;
 mod raw;
 mod raw_table;

@@ -230,6 +230,7 @@ impl Stream {
         let mut detours = Detour::empty();
         detours.set(Detour::FOREIGN, matches!(origin, Origin::Foreign { .. }));
         detours.set(Detour::BUDGET, shared.budget.is_some());
+        detours.set(Detour::POISON, shared.poison);
         detours.set(Detour::RECORD, shared.recorder.is_some());
         if matches!(origin, Origin::Graph) {
             detours = Detour::GRAPH;

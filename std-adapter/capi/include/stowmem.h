@@ -32,6 +32,9 @@
 // Take `slack_percent` as it is, even if it is 0.
 #define STOWMEM_EXACT_SLACK 2
 
+// For debugging: fill new memory with 0xff and freed memory with 0xfe, in stream order.
+#define STOWMEM_POISON 4
+
 // Fill the memory with zeros, in stream order. Otherwise it may hold old data.
 #define STOWMEM_ZEROED 1
 
@@ -75,7 +78,7 @@ typedef struct stowmem_device_options {
   uint32_t backend;
   // Which CUDA device.
   int32_t ordinal;
-  // `STOWMEM_WAIT_ONLY_WHEN_FULL` and `STOWMEM_EXACT_SLACK`.
+  // `STOWMEM_WAIT_ONLY_WHEN_FULL`, `STOWMEM_EXACT_SLACK` and `STOWMEM_POISON`.
   uint32_t flags;
   // How far the memory held may pass the peak of live bytes before idle memory is moved.
   uint32_t slack_percent;

@@ -2,8 +2,8 @@
 
 use crate::device::{
     STOWMEM_BACKEND_CUDA, STOWMEM_BACKEND_CUDA_ASYNC, STOWMEM_BACKEND_CUDA_PLAIN,
-    STOWMEM_BACKEND_HOST, STOWMEM_EXACT_SLACK, STOWMEM_WAIT_ONLY_WHEN_FULL, stowmem_device,
-    stowmem_device_options,
+    STOWMEM_BACKEND_HOST, STOWMEM_EXACT_SLACK, STOWMEM_POISON, STOWMEM_WAIT_ONLY_WHEN_FULL,
+    stowmem_device, stowmem_device_options,
 };
 use crate::status::Failure;
 use std::env::{self, VarError};
@@ -44,6 +44,10 @@ impl Conf {
     /// The error is what was expected.
     fn set(&mut self, key: &str, value: &str) -> Result<(), &'static str> {
         let options = &mut self.options;
+        let switched = |flag: u32| {
+            let is_on: bool = value.parse().or(Err("true or false"))?;
+            Ok::<_, &str>(if is_on { flag } else { 0 })
+        };
         match key {
             "backend" => {
                 options.backend = match value {
@@ -64,18 +68,19 @@ impl Conf {
                 options.slack_percent = percent.or(Err("a whole percentage, such as 5"))?;
                 options.flags |= STOWMEM_EXACT_SLACK;
             }
-            "wait_only_when_full" => {
-                if value.parse().or(Err("true or false"))? {
-                    options.flags |= STOWMEM_WAIT_ONLY_WHEN_FULL;
-                }
-            }
+            "wait_only_when_full" => options.flags |= switched(STOWMEM_WAIT_ONLY_WHEN_FULL)?,
+            "poison" => options.flags |= switched(STOWMEM_POISON)?,
             "peers" => {
                 for peer in value.split('+') {
                     let bit = (peer.trim().parse().ok()).and_then(|peer| 1u64.checked_shl(peer));
                     options.peers |= bit.ok_or("devices from 0 to 63, such as 0+1")?;
                 }
             }
-            _ => return Err("backend, limit, slack, wait_only_when_full or peers as the key"),
+            _ => {
+                return Err(
+                    "backend, limit, slack, wait_only_when_full, poison or peers as the key",
+                );
+            }
         }
         Ok(())
     }
@@ -94,6 +99,10 @@ mod tests {
     #[test]
     fn every_setting_is_read_whatever_the_spacing() {
         let text = " backend=host, limit = 1.5 GiB,slack=0%,wait_only_when_full=true,peers=0+3,";
+        assert_eq!(
+            Conf::parse("poison=true").unwrap().options.flags,
+            STOWMEM_POISON
+        );
         let options = Conf::parse(text).unwrap().options;
         assert_eq!(options.backend, STOWMEM_BACKEND_HOST);
         assert_eq!((options.limit_bytes, options.peers), (3 << 29, 0b1001));

@@ -22,6 +22,8 @@ pub const STOWMEM_BACKEND_HOST: u32 = 3;
 pub const STOWMEM_WAIT_ONLY_WHEN_FULL: u32 = 1;
 /// Take `slack_percent` as it is, even if it is 0.
 pub const STOWMEM_EXACT_SLACK: u32 = 2;
+/// For debugging: fill new memory with 0xff and freed memory with 0xfe, in stream order.
+pub const STOWMEM_POISON: u32 = 4;
 
 /// One backend's memory, and the streams that use it.
 pub struct stowmem_device {
@@ -39,7 +41,7 @@ pub struct stowmem_device_options {
     pub backend: u32,
     /// Which CUDA device.
     pub ordinal: i32,
-    /// `STOWMEM_WAIT_ONLY_WHEN_FULL` and `STOWMEM_EXACT_SLACK`.
+    /// `STOWMEM_WAIT_ONLY_WHEN_FULL`, `STOWMEM_EXACT_SLACK` and `STOWMEM_POISON`.
     pub flags: u32,
     /// How far the memory held may pass the peak of live bytes before idle memory is moved.
     pub slack_percent: u32,
@@ -76,7 +78,7 @@ impl stowmem_device_options {
     /// # Safety
     /// The pointers are null or valid.
     pub(crate) unsafe fn open(&self) -> Result<stowmem_device, Failure> {
-        let known = STOWMEM_WAIT_ONLY_WHEN_FULL | STOWMEM_EXACT_SLACK;
+        let known = STOWMEM_WAIT_ONLY_WHEN_FULL | STOWMEM_EXACT_SLACK | STOWMEM_POISON;
         known_flags(self.flags.into(), known.into())?;
         let mut builder = match self.backend {
             STOWMEM_BACKEND_CUDA => Device::builder(self.cuda(None)?),
@@ -85,6 +87,7 @@ impl stowmem_device_options {
             STOWMEM_BACKEND_HOST => Device::builder(Host::new()),
             other => return Err(Failure::invalid(format!("unknown backend {other}"))),
         }
+        .poison(self.flags & STOWMEM_POISON != 0)
         .wait_only_when_full(self.flags & STOWMEM_WAIT_ONLY_WHEN_FULL != 0);
         if self.limit_bytes != 0 {
             builder = builder.limit(limit_of(self.limit_bytes));

@@ -149,11 +149,11 @@ impl SparseBuffer {
         }
         self.hold_chunks(stream, &range)?;
         self.backed.insert(range);
-        if !self.flags.contains(Flags::ZEROED) {
+        let Some(byte) = stream.first_byte(self.flags) else {
             return Ok(());
-        }
-        let zero = |gap: &Range<u64>| stream.fill(self.view_mut(gap.clone())?, 0);
-        gaps.iter().try_for_each(zero).inspect_err(|_| {
+        };
+        let fill = |gap: &Range<u64>| stream.fill(self.view_mut(gap.clone())?, byte);
+        gaps.iter().try_for_each(fill).inspect_err(|_| {
             for gap in &gaps {
                 self.let_go(gap);
             }
