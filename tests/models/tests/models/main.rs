@@ -1,0 +1,66 @@
+//! Each model from a few seeds, fault sweeps, and careless callers. Set `STOWMEM_SEEDS`
+//! for a longer run.
+
+mod careless;
+mod poison;
+
+use stowmem_models::{adapter, *};
+
+fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("STOWMEM_SEEDS").map_or(usual, |seeds| seeds.parse().unwrap())
+}
+
+fn total(seeds: std::ops::Range<u64>, run: impl Fn(u64) -> Counts) -> Counts {
+    let mut counts = Counts::new();
+    for seed in seeds {
+        println!("seed {seed}");
+        counts.merge(&run(seed));
+    }
+    println!("{counts}");
+    counts
+}
+
+macro_rules! models {
+    ($($test:ident: $target:ident, $seeds:literal, $reached:expr;)*) => {$(
+        #[test]
+        fn $test() {
+            let counts = total(seeds($seeds), |seed| ($target.run)(&($target.seed)(seed)));
+            for what in $reached {
+                assert!(counts.get(what) > 0, "no run reached: {what}");
+            }
+        }
+    )*};
+}
+
+const PLACED: [&str; 3] = ["allocations", "exhaustion", "reuse behind a wait"];
+
+models! {
+    the_heap_agrees_with_its_model: HEAP, 8, PLACED;
+    the_buddy_agrees_with_its_model: BUDDY, 8, PLACED;
+    the_stack_agrees_with_its_model: STACK, 8, PLACED;
+    size_classes_agree_with_their_model: CLASSES, 8, PLACED;
+    the_router_agrees_with_its_model: ROUTER, 8, PLACED;
+    stacked_pools_agree_with_their_model: STACKED, 8, PLACED;
+    swap_files_agree_with_their_model: SWAP, 8, ["exhaustion", "faults", "damage"];
+    the_c_calls_agree_with_their_model: C_CALLS, 8, ["allocations", "exhaustion", "misuse"];
+    the_seed_logs_are_read: RMM_LOG, 6, ["events"];
+    the_seed_snapshots_are_read: SNAPSHOT, 6, ["events"];
+    the_adapter_agrees_with_its_model: ADAPTER, 24, [
+        "exhaustion", "faults", "handler panics", "launches", "reuse across streams",
+        "reuse behind a wait", "KiB spilled to the host", "KiB spilled to the file",
+    ];
+}
+
+#[test]
+fn every_operation_survives_the_failure_of_each_of_its_calls() {
+    let counts = total(seeds(1), |seed| {
+        let script = |nth| stowmem_testkit::model::script(seed * 32 + nth, 80);
+        adapter::sweep(&(0..32).map(script).collect::<Vec<_>>(), 16)
+    });
+    for (name, _) in adapter::ACTIONS {
+        assert!(
+            counts.get(name) > 0 || *name == "convert",
+            "no fault struck {name}"
+        );
+    }
+}
