@@ -1,7 +1,7 @@
 //! Typed memory that implements cudarc's traits, and tells stowmem which streams use it.
 
 use super::{PER_THREAD, Pool, raw};
-use crate::{Buffer, Error, Stream, View, ViewMut};
+use crate::{Buffer, Error, Plain, Stream, View, ViewMut};
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, DriverError, SyncOnDrop,
@@ -150,8 +150,17 @@ impl<T, M: Memory> Slice<T, M> {
             .part(self.memory.whole().view(bytes_of::<T>(range))?))
     }
 
-    /// Gives back what it was made of.
-    pub fn into_inner(self) -> M {
+    /// Gives back what it was made of. That is raw bytes, so any bytes must make a `T`:
+    ///
+    /// ```compile_fail,E0277
+    /// fn bytes_of(flags: &mut stowmem::cudarc::Slice<bool>) -> stowmem::ViewMut<'_> {
+    ///     flags.view_mut(..).unwrap().into_inner()
+    /// }
+    /// ```
+    pub fn into_inner(self) -> M
+    where
+        T: Plain,
+    {
         self.memory
     }
 }
