@@ -72,7 +72,7 @@ impl Stream {
         &self,
         request: impl Into<Request<'r>>,
     ) -> Result<Spillable, Error> {
-        Entry::new(self, &request.into(), None).map(Spillable)
+        Entry::new(self, &request.into(), None).map(Spillable::new)
     }
 }
 
@@ -95,6 +95,15 @@ impl Buffer {
 }
 
 impl Spillable {
+    /// Hands out an entry that is whole, which from now on can be found by its tag.
+    pub(super) fn new(entry: Arc<Entry>) -> Self {
+        if entry.tag.is_some() {
+            let list = || (entry.tiers().registry).list(Arc::downgrade(&entry), entry.len, None);
+            entry.tagged.get_or_init(list);
+        }
+        Self(entry)
+    }
+
     fn around(entry: Arc<Entry>, memory: Memory) -> Self {
         let mut state = entry.state.lock();
         state.usage.note_arrival(entry.tiers().tick());
@@ -104,7 +113,7 @@ impl Spillable {
             _listing: entry.list(Shelf::Device),
         }));
         drop(state);
-        Self(entry)
+        Self::new(entry)
     }
 
     /// The length in bytes.
@@ -197,9 +206,13 @@ impl Spillable {
     }
 
     /// Starts to bring it to the device, beside whatever else runs, for a later pin on `stream`.
+    /// As for a pin, a stream that is being captured gives [`Error::Capturing`].
     pub fn prefetch(&self, stream: &Stream) -> Pending {
         if !stream.is_on_device_of(&self.0.home) {
             return Pending::ready(Err(Error::ForeignHandle));
+        }
+        if let Err(error) = stream.enter() {
+            return Pending::ready(Err(error));
         }
         let (entry, stream) = (self.0.clone(), stream.clone());
         self.start(move || entry.bring_in(&stream).map(drop))

@@ -11,7 +11,7 @@ use crate::line::Fence;
 use crate::request::Flags;
 use crate::sync::{Condvar, Mutex, QuickGuard, QuickMutex};
 use crate::{Buffer, Error, Request, Reservation, SparseBuffer, Stream};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use stowmem_core::Name;
 
 pub(super) struct Entry {
@@ -33,7 +33,8 @@ pub(super) struct Entry {
     waiting: Mutex<()>,
     /// Signalled when a claim ends.
     settled: Condvar,
-    _tagged: Option<Listing>,
+    /// Set only once it is whole, since whoever finds it by its tag may move it.
+    pub tagged: OnceLock<Listing>,
 }
 
 pub(super) struct InHost {
@@ -150,7 +151,7 @@ impl Entry {
             state.vacant = Some(range);
         }
         let crew = Crew::of(home);
-        Ok(Arc::new_cyclic(|this| Self {
+        Ok(Arc::new(Self {
             len,
             align: request.block.alignment(),
             tag,
@@ -164,7 +165,7 @@ impl Entry {
             state: QuickMutex::new(state),
             waiting: Mutex::default(),
             settled: Condvar::default(),
-            _tagged: tag.map(|_| tiers.registry.list(this.clone(), len, None)),
+            tagged: OnceLock::new(),
         }))
     }
 

@@ -47,7 +47,7 @@ impl Stream {
     ) -> Result<Spillable, Error> {
         let request = request.into();
         same_length(request.len(), weights.len())?;
-        Entry::new(self, &request, Some(Box::new(weights))).map(Spillable)
+        Entry::new(self, &request, Some(Box::new(weights))).map(Spillable::new)
     }
 }
 

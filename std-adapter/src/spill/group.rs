@@ -143,8 +143,9 @@ impl PinSet {
         drop(holds);
         for entry in arrived {
             let state = entry.state.lock();
-            if state.phase == Phase::Still && state.copies.can_spare(super::Tier::Device) {
-                // One that somebody else has pinned stays.
+            // One that somebody else has pinned stays: a writer may make this copy the only one.
+            let is_idle = state.phase == Phase::Still && !state.is_pinned();
+            if is_idle && state.copies.can_spare(super::Tier::Device) {
                 let _ = entry.claim(state, Phase::Moving).depart();
             }
         }

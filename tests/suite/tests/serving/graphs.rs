@@ -65,6 +65,8 @@ on_every_backend! {
             assert_eq!(inside.run(|| ()), Err(Error::Capturing));
             assert_eq!(inside.write(&mut output, &[1u8; 1024]), Err(Error::Capturing));
             assert_eq!(inside.alloc_spillable(KIB).unwrap_err(), Error::Capturing);
+            let spillable = stream.reserve_spillable(KIB)?;
+            assert_eq!(spillable.prefetch(inside).wait(), Err(Error::Capturing));
             assert_eq!(pool.capture(|_| Ok(())).err(), Some(Error::Capturing));
             assert!(stream.fill(&mut temporary, 3).is_err());
             assert!(temporary.as_slice::<u8>().is_err());

@@ -1,8 +1,9 @@
 //! Sleep and wake by tag.
 
 use crate::rig::*;
+use std::sync::{Arc, Mutex};
 use stowmem::sim::Sim;
-use stowmem::{Contents, DeviceBuilder, Error, Request, Tier};
+use stowmem::{Buffer, Contents, DeviceBuilder, Error, Request, Tier};
 
 everywhere!(
     a_sleeper_wakes_at_its_address_with_its_bytes,
@@ -106,4 +107,20 @@ fn a_backend_with_no_pages_says_so() {
         assert_eq!(rig.device.sleep("t", Contents::Keep), Err(refusal));
         assert_eq!(rig.device.wake("t"), Err(refusal));
     });
+}
+
+#[test]
+fn a_wake_passes_over_a_buffer_that_is_still_being_allocated() {
+    let hog = Arc::new(Mutex::new(None::<Buffer>));
+    let theirs = hog.clone();
+    // The handler runs in the middle of the allocation, as another thread could.
+    let rig = Rig::new(host().limit(4 * M).on_shortage(move |_| {
+        let hog = theirs.lock().unwrap().take();
+        let device = hog.map(|hog| hog.device());
+        device.is_some_and(|device| device.wake("model").is_ok())
+    }));
+    *hog.lock().unwrap() = Some(rig.stream.alloc(4 * M).unwrap());
+    let buffer = rig.filled(sleeper(2 * M, "model"), 1);
+    let pin = buffer.pin(&rig.stream).unwrap();
+    assert_eq!(Some(pin.address()), buffer.kept_address());
 }
