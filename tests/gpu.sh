@@ -1,8 +1,30 @@
 #!/bin/bash
-# gpu.sh [TRACE]...: on a GPU, run the contract suite, time the driver, and replay the bundled
-# traces and any others beside the driver's own allocators.
+# gpu.sh --pack DIR: build all that is to be run on a GPU into DIR, for a machine with no Rust.
+# gpu.sh [TRACE]...: build it, and run it here.
 set -euo pipefail
 tests=$(dirname "$0")
-package=(--release --manifest-path "$tests/suite/Cargo.toml")
-STOWMEM_REQUIRE_GPU=1 cargo test "${package[@]}" --test contract on_a_gpu
-cargo run "${package[@]}" --example gpu_report -- "$tests"/traces/*.zst "$@"
+
+pack() {
+  local programs program
+  programs=$(cargo build --manifest-path "$tests/../Cargo.toml" --profile "${GPU_PROFILE:-release}" \
+    -p stowmem-tests --test contract --example gpu_report -p stowmem-bench --bin spill \
+    --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+  mkdir -p -- "$1/traces"
+  while read -r program; do
+    # A test's name ends in a hash.
+    install --strip -- "$program" "$1/$(basename "$program" | cut -d- -f1)"
+  done <<<"$programs"
+  cp -- "$tests"/traces/* "$1/traces"
+  install -- "$tests/gpu-run.sh" "$1/run.sh"
+}
+
+if [ "${1-}" != --pack ]; then
+  pack "$tests/../target/gpu"
+  exec "$tests/../target/gpu/run.sh" "$@"
+elif [ $# = 2 ] && [ -n "$2" ]; then
+  pack "$2"
+  echo "Packed $(du -sm -- "$2" | cut -f1) MiB. Copy $2 to a machine with a GPU, and run its run.sh."
+else
+  echo "usage: gpu.sh --pack DIR | gpu.sh [TRACE]..." >&2
+  exit 2
+fi

@@ -121,6 +121,13 @@ impl Line {
         self.events.lock().handle = handle;
     }
 
+    /// Records a last event on a stream that we kept alive, and touches it unasked no more.
+    pub fn let_go(&self) {
+        // With no last event, its work is waited for with the whole device.
+        let _ = self.close(None);
+        self.set_handle(None);
+    }
+
     /// Closes the open epoch with an event, if the stream can be touched. Gives the epoch.
     pub fn close(&self, passed: Option<RawStream>) -> Result<u64, Error> {
         let epoch = self.open_epoch();

@@ -44,6 +44,18 @@ impl Device {
             .remove(&address)
             .map_or_else(|| self.0.buffer_at(address), Ok)
     }
+
+    /// As [`Stream::free_raw`], for a caller who has no handle to the stream. The memory
+    /// is reused only after a wait for the whole device, and this call touches no stream.
+    ///
+    /// # Safety
+    /// If the address is out, it is the caller's to free.
+    ///
+    /// # Errors
+    /// [`Error::UnknownAddress`] if it is not out, or as [`Device::new_stream`].
+    pub unsafe fn free_raw(&self, address: u64) -> Result<(), Error> {
+        self.unknown_stream()?.free_raw_slowly(address, false)
+    }
 }
 
 impl Shared {

@@ -39,7 +39,7 @@ pub(crate) struct StreamInner {
     id: u64,
     priority: i32,
     /// What keeps a stream of the caller's alive, if they adopted it.
-    owner: OnceLock<Owner>,
+    owner: Mutex<Option<Owner>>,
     /// `None` for the default stream, which stands for the device itself.
     device: Option<Device>,
 }
@@ -131,12 +131,20 @@ impl Device {
         // SAFETY: the stream lives as long as `owner`, which the handle is about to
         // hold unless it already holds another that does the same.
         let stream = unsafe { self.borrow_stream(raw) }?;
-        if matches!(stream.0.origin, Origin::Foreign { .. })
-            && stream.0.owner.set(Box::new(owner)).is_ok()
-        {
+        let mut kept = stream.0.owner.lock();
+        if matches!(stream.0.origin, Origin::Foreign { .. }) && kept.is_none() {
+            *kept = Some(Box::new(owner));
             stream.line().set_handle(Some(raw));
         }
+        drop(kept);
         Ok(stream)
+    }
+
+    /// Stands for whichever streams we were not told of. Nothing may be queued on it, and it
+    /// never has an event, so its work is known to have ended only by a wait for the device.
+    pub(crate) fn unknown_stream(&self) -> Result<Stream, Error> {
+        // No stream of the caller's has the default stream's id.
+        self.enrol(RawStream::DEFAULT, Origin::Foreign { id: 0 }, 0)
     }
 
     /// A handle to the stream of `line`, for a buffer to keep. If we have destroyed
@@ -246,7 +254,7 @@ impl Stream {
             raw,
             id,
             priority,
-            owner: OnceLock::new(),
+            owner: Mutex::default(),
             device,
         });
         slot.stream = Arc::downgrade(&inner);
@@ -271,7 +279,22 @@ impl Stream {
 
     /// Whether its owner may destroy it at any time.
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self.0.origin, Origin::Foreign { .. }) && self.0.owner.get().is_none()
+        matches!(self.0.origin, Origin::Foreign { .. }) && self.0.owner.lock().is_none()
+    }
+
+    /// Ends a stream's adoption now, whatever handles and buffers are left: it is
+    /// borrowed from here on, and its owner is dropped. Other streams are unchanged.
+    ///
+    /// # Safety
+    /// As [`Device::borrow_stream`], for every handle to the stream, those in buffers
+    /// and in work that was handed to a worker thread too.
+    pub unsafe fn disown(&self) {
+        let mut kept = self.0.owner.lock();
+        let owner = kept.take();
+        if owner.is_some() {
+            self.line().let_go();
+        }
+        drop(kept);
     }
 
     /// The stream's device.
@@ -395,7 +418,7 @@ impl Stream {
 impl Drop for StreamInner {
     fn drop(&mut self) {
         let ours = matches!(self.origin, Origin::Ours | Origin::Graph);
-        if !ours && self.owner.get().is_none() {
+        if !ours && self.owner.get_mut().is_none() {
             return;
         }
         let mut central = self.shared.central.lock();
@@ -406,9 +429,7 @@ impl Drop for StreamInner {
             return;
         }
         if !ours {
-            // With no last event, its work is waited for with the whole device.
-            let _ = self.line.close(None);
-            self.line.set_handle(None);
+            self.line.let_go();
         } else {
             self.line.end();
             central.drain_cache(index);

@@ -1,5 +1,5 @@
 #!/bin/bash
-# run.sh c|rmm|torch...: builds those programs against libstowmem_c, and runs them on the stand-in driver.
+# run.sh c|streams|rmm|torch...: builds those programs against libstowmem_c, and runs them on the stand-in driver.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 root=$PWD tests=$PWD/tests/embed capi=$PWD/std-adapter/capi built=$PWD/target/debug out=$PWD/target/embed
@@ -51,11 +51,20 @@ with_wheels() {
     -L"$out" -lcuda -Wl,-soname,"$cudart",--default-symver
 }
 
+test_streams() {
+  with_wheels
+  "${cxx[@]}" "$tests/streams.cpp" -o "$out/streams" "${link[@]}"
+  "$out/streams"
+}
+
 test_rmm() {
   with_wheels
   # shellcheck disable=SC2086
   "${cxx[@]}" -DNDEBUG $rmm "$tests/rmm.cpp" -o "$out/rmm" "${link[@]}"
   "$out/rmm"
+  # shellcheck disable=SC2086
+  "${cxx[@]}" -DNDEBUG $rmm "$tests/rmm_per_thread.cpp" -o "$out/rmm_per_thread" "${link[@]}"
+  "$out/rmm_per_thread"
 }
 
 test_torch() {

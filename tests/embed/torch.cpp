@@ -57,7 +57,6 @@ static void an_external_stream_may_die_before_its_tensors() {
 }
 
 static void another_device_may_copy_from_a_recorded_tensor() {
-  EXPECT_THROW(c10::Error, "peers=1+0", caching::enablePeerAccess(1, 0));
   c10::DataPtr source = allocate(40 * MIB);
   OK(cudaDeviceSynchronize());
   c10::cuda::set_device(1);
@@ -68,6 +67,25 @@ static void another_device_may_copy_from_a_recorded_tensor() {
   c10::cuda::set_device(0);
   source.clear();
   OK(cudaMemsetAsync(allocate(40 * MIB).get(), 2, 40 * MIB, nullptr));
+}
+
+// The driver fails the run if a device touches memory that is closed to it.
+static void peer_access_reaches_old_and_new_tensors() {
+  c10::DataPtr before = allocate(MIB);
+  caching::enablePeerAccess(1, 0);
+  c10::DataPtr after = allocate(60 * MIB);
+  OK(cudaDeviceSynchronize());
+  c10::cuda::set_device(1);
+  OK(cudaMemsetAsync(before.get(), 1, MIB, nullptr));
+  OK(cudaMemsetAsync(after.get(), 1, 60 * MIB, nullptr));
+  OK(cudaDeviceSynchronize());
+  c10::cuda::set_device(0);
+}
+
+static size_t largest_workspace() {
+  size_t bytes = 0;
+  caching::cacheInfo(0, &bytes);
+  return bytes;
 }
 
 static void capture_is_refused() {
@@ -85,9 +103,9 @@ static void capture_is_refused() {
 static void empty_cache_and_the_memory_fraction_work() {
   EXPECT(free_bytes() < 64 * MIB);
   caching::emptyCache();
-  EXPECT(free_bytes() == 64 * MIB);
+  EXPECT(free_bytes() == 64 * MIB && largest_workspace() == 64 * MIB);
   caching::setMemoryFraction(0.25, 0);
-  EXPECT(caching::getMemoryFraction(0) == 0.25);
+  EXPECT(caching::getMemoryFraction(0) == 0.25 && largest_workspace() == 16 * MIB);
   EXPECT_THROW(c10::OutOfMemoryError, "over the limit", allocate(17 * MIB));
 }
 
@@ -102,6 +120,7 @@ int main(int argc, char**) {
   memory_is_not_reused_under(c10::cuda::getStreamFromPool(), argc == 1);
   an_external_stream_may_die_before_its_tensors();
   another_device_may_copy_from_a_recorded_tensor();
+  peer_access_reaches_old_and_new_tensors();
   capture_is_refused();
   empty_cache_and_the_memory_fraction_work();
 }

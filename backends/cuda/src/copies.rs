@@ -3,6 +3,7 @@
 use crate::Cuda;
 use crate::context::Context;
 use crate::driver::{Driver, Failure, output};
+use crate::streams::usable;
 use stowmem_core::Error;
 use stowmem_core::backend::{Copies, RawStream};
 
@@ -50,7 +51,7 @@ unsafe impl Copies for Cuda {
     unsafe fn fill(&self, stream: RawStream, to: u64, byte: u8, size: u64) -> Result<(), Error> {
         // SAFETY: the caller promises a live stream and a valid range.
         self.queue(size, |cu| unsafe {
-            cu.cuMemsetD8Async(to, byte, size, stream.0)
+            cu.cuMemsetD8Async(to, byte, size, usable(cu, stream)?)
         })
     }
 
@@ -63,7 +64,7 @@ unsafe impl Copies for Cuda {
     ) -> Result<(), Error> {
         // SAFETY: the caller promises a live stream and valid ranges.
         self.queue(size, |cu| unsafe {
-            cu.cuMemcpyHtoDAsync(to, from, size, stream.0)
+            cu.cuMemcpyHtoDAsync(to, from, size, usable(cu, stream)?)
         })
     }
 
@@ -76,7 +77,7 @@ unsafe impl Copies for Cuda {
     ) -> Result<(), Error> {
         // SAFETY: the caller promises a live stream and valid ranges.
         self.queue(size, |cu| unsafe {
-            cu.cuMemcpyDtoHAsync(to, from, size, stream.0)
+            cu.cuMemcpyDtoHAsync(to, from, size, usable(cu, stream)?)
         })
     }
 
@@ -86,10 +87,15 @@ unsafe impl Copies for Cuda {
         // keep their contexts alive.
         self.queue(size, |cu| unsafe {
             match self.foreign_ends(to, from)? {
-                None => cu.cuMemcpyDtoDAsync(to, from, size, stream.0),
-                Some([target, source]) => {
-                    cu.cuMemcpyPeerAsync(to, target.handle, from, source.handle, size, stream.0)
-                }
+                None => cu.cuMemcpyDtoDAsync(to, from, size, usable(cu, stream)?),
+                Some([target, source]) => cu.cuMemcpyPeerAsync(
+                    to,
+                    target.handle,
+                    from,
+                    source.handle,
+                    size,
+                    usable(cu, stream)?,
+                ),
             }
         })
     }

@@ -1,14 +1,13 @@
 //! Opening a device.
 
 use crate::context::Context;
-use crate::driver::{
-    Access, Driver, Failure, PEER_ACCESS_ALREADY_ENABLED, Properties, output, unavailable,
-};
+use crate::driver::{Driver, Failure, Properties, output, unavailable};
+use crate::peers::Sharing;
 use crate::pinned::Pinned;
 use crate::streams::new_stream;
 use std::ffi::CStr;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use stowmem_core::Error;
 
 const HAS_VIRTUAL_MEMORY: u32 = 102;
@@ -37,12 +36,9 @@ pub(crate) struct Device {
     pub(crate) pinned: Pinned,
     pub(crate) capacity_bytes: u64,
     pub(crate) supply: Supply,
-    /// This device, then each peer.
-    pub(crate) access: Vec<Access>,
+    pub(crate) sharing: Mutex<Sharing>,
     pub(crate) is_only_device: bool,
     name: String,
-    /// Peer access lasts only as long as the peer's context.
-    peers: Vec<Context>,
 }
 
 #[derive(Clone, Copy)]
@@ -136,9 +132,7 @@ impl CudaBuilder {
     /// Lets kernels on another device use this one's memory. Copies between devices
     /// work without it, though the driver may route them through the host.
     pub fn peer(mut self, ordinal: usize) -> Self {
-        if ordinal != self.ordinal && !self.peers.contains(&ordinal) {
-            self.peers.push(ordinal);
-        }
+        self.peers.push(ordinal);
         self
     }
 
@@ -150,29 +144,30 @@ impl CudaBuilder {
     pub fn open(self) -> Result<Cuda, Error> {
         let driver = Driver::get()?;
         let count = driver.device_count()?;
-        let retain = |&ordinal: &usize| match i32::try_from(ordinal) {
-            Ok(number) if ordinal < count => Ok(Context::retain(driver, number)?),
-            _ => Err(unavailable("there is no device with that number")),
-        };
-        let context = Arc::new(retain(&self.ordinal)?);
-        let peers: Vec<_> = self.peers.iter().map(retain).collect::<Result<_, _>>()?;
-        let users = [&*context].into_iter().chain(&peers);
+        let context = Arc::new(retain(driver, self.ordinal)?);
         let device = Device {
             // SAFETY: it only writes its output.
             capacity_bytes: output(|size| unsafe {
                 driver.cuDeviceTotalMem(size, context.device)
             })?,
             name: name_of(&context)?,
-            access: users.map(|user| Access::for_device(user.ordinal)).collect(),
+            sharing: Mutex::new(Sharing::alone(&context)),
             is_only_device: count == 1,
             // The last field that can fail, since only a whole `Device` frees it.
             supply: choose_supply(&context, self.source)?,
             pinned: Pinned(Arc::clone(&context)),
             context,
-            peers,
         };
-        device.admit_peers()?;
-        Ok(Cuda(Arc::new(device)))
+        let cuda = Cuda(Arc::new(device));
+        (self.peers.iter()).try_for_each(|&peer| cuda.add_peer(peer))?;
+        Ok(cuda)
+    }
+}
+
+pub(crate) fn retain(driver: &'static Driver, ordinal: usize) -> Result<Context, Error> {
+    match i32::try_from(ordinal) {
+        Ok(number) if ordinal < driver.device_count()? => Ok(Context::retain(driver, number)?),
+        _ => Err(unavailable("there is no device with that number")),
     }
 }
 
@@ -210,40 +205,6 @@ fn choose_supply(context: &Context, source: Option<Source>) -> Result<Supply, Er
         None | Some(Source::Plain) => Ok(Supply::Plain),
         Some(Source::Virtual) => Err(Error::Unsupported("virtual memory on this device")),
         Some(Source::Async) => Err(Error::Unsupported("cuMemAllocAsync on this device")),
-    }
-}
-
-impl Device {
-    /// Opens `cuMemAlloc` and pool memory to the peers. Pages are opened as they are mapped.
-    fn admit_peers(&self) -> Result<(), Error> {
-        let Context {
-            driver,
-            device,
-            handle,
-            ..
-        } = *self.context;
-        for peer in &self.peers {
-            // SAFETY: it only writes its output.
-            if output(|can| unsafe { driver.cuDeviceCanAccessPeer(can, peer.device, device) })? == 0
-            {
-                return Err(Error::Unsupported("peer access between these devices"));
-            }
-            // SAFETY: both contexts are held.
-            match peer.relaxed(|cu| unsafe { cu.cuCtxEnablePeerAccess(handle, 0) }) {
-                Err(failure) if failure.is(PEER_ACCESS_ALREADY_ENABLED) => {}
-                result => result?,
-            }
-        }
-        if let (Supply::Async { .. }, [_, peers @ ..]) = (self.supply, &self.access[..])
-            && !peers.is_empty()
-        {
-            // SAFETY: the pool is the driver's own, and the count is the slice's.
-            self.context.relaxed(|cu| unsafe {
-                let pool = output(|pool| cu.cuDeviceGetMemPool(pool, device))?;
-                cu.cuMemPoolSetAccess(pool, peers.as_ptr(), peers.len())
-            })?;
-        }
-        Ok(())
     }
 }
 

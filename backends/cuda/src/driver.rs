@@ -17,6 +17,8 @@ use stowmem_core::{BackendError, BackendErrorKind, Error};
 pub(crate) const OUT_OF_MEMORY: u32 = 2;
 pub(crate) const NOT_READY: u32 = 600;
 pub(crate) const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+/// `CUDA_ERROR_STREAM_CAPTURE_IMPLICIT`: the legacy stream would wait for a capture.
+const CAPTURE_IMPLICIT: u32 = 906;
 /// `CU_STREAM_CAPTURE_MODE_RELAXED`.
 pub(crate) const RELAXED: u32 = 2;
 
@@ -91,6 +93,7 @@ impl From<Failure> for Error {
             return Self::Unsupported(call);
         };
         let kind = match code {
+            CAPTURE_IMPLICIT => return Self::Capturing,
             // Shutting down, a stub or mismatched driver, or a missing or busy device.
             3 | 4 | 34 | 46 | 100..=102 | 802..=804 => BackendErrorKind::Unavailable,
             // Hardware faults, a destroyed context, and kernels that trapped or timed out.

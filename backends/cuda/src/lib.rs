@@ -21,6 +21,7 @@ mod device;
 mod driver;
 mod memory;
 mod pages;
+mod peers;
 mod pinned;
 mod streams;
 

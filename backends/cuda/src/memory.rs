@@ -7,7 +7,7 @@
 use crate::Cuda;
 use crate::device::Supply;
 use crate::driver::{Driver, Failure, OUT_OF_MEMORY, output};
-use stowmem_core::backend::{Capabilities, Copies, Graphs, Pages, Region, Streams};
+use stowmem_core::backend::{Copies, Graphs, Pages, Region, Streams};
 use stowmem_core::{Backend, Error, Request};
 
 /// The alignment that the driver promises.
@@ -48,12 +48,17 @@ impl Cuda {
                 capacity_bytes: self.0.capacity_bytes,
             });
         }
-        match self.0.context.relaxed(call) {
-            Err(failure) if failure.is(OUT_OF_MEMORY) => Err(Error::DeviceFull {
-                requested_bytes: size,
-                free_bytes: self.free_bytes().unwrap_or(0),
-            }),
-            result => Ok(result?),
+        (self.0.context.relaxed(call)).map_err(|failure| self.explain(failure, size))
+    }
+
+    /// The error for a call that wanted `size` bytes of memory or of addresses.
+    pub(crate) fn explain(&self, failure: Failure, size: u64) -> Error {
+        if !failure.is(OUT_OF_MEMORY) {
+            return failure.into();
+        }
+        Error::DeviceFull {
+            requested_bytes: size,
+            free_bytes: self.free_bytes().unwrap_or(0),
         }
     }
 
@@ -111,11 +116,6 @@ unsafe impl Backend for Cuda {
 
     fn granularity(&self) -> u64 {
         GRANULE_BYTES
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        self.pages()
-            .map_or(Capabilities::NONE, |_| Capabilities::ALIASING)
     }
 
     fn pages(&self) -> Option<&dyn Pages> {

@@ -33,10 +33,11 @@ unsafe impl Pages for Cuda {
     fn reserve(&self, size: u64) -> Result<u64, Error> {
         self.check_whole_pages(size)?;
         let align = self.page_size();
-        Ok(self.0.context.relaxed(|cu| {
+        let address = self.0.context.relaxed(|cu| {
             // SAFETY: it only writes its output.
             output(|address| unsafe { cu.cuMemAddressReserve(address, size, align, 0, 0) })
-        })?)
+        });
+        address.map_err(|failure| self.explain(failure, size))
     }
 
     unsafe fn unreserve(&self, address: u64, size: u64) -> Result<(), Error> {
@@ -60,7 +61,8 @@ unsafe impl Pages for Cuda {
     }
 
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
-        let access = &self.0.access;
+        let mut sharing = self.sharing();
+        let access = &sharing.access;
         // Page tables take device memory too, so this can run short.
         // SAFETY: the caller's promise. Nobody has used a mapping that is undone.
         self.taking(chunk.size, |cu| unsafe {
@@ -69,11 +71,16 @@ unsafe impl Pages for Cuda {
                 .inspect_err(|_| {
                     let _ = cu.cuMemUnmap(address, chunk.size);
                 })
-        })
+        })?;
+        sharing.mappings.insert(address, chunk.size);
+        Ok(())
     }
 
     unsafe fn unmap(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
+        let mut sharing = self.sharing();
         // SAFETY: the caller's promise.
-        Ok((self.0.context).relaxed(|cu| unsafe { cu.cuMemUnmap(address, chunk.size) })?)
+        (self.0.context).relaxed(|cu| unsafe { cu.cuMemUnmap(address, chunk.size) })?;
+        sharing.mappings.remove(&address);
+        Ok(())
     }
 }

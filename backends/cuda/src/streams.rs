@@ -2,6 +2,8 @@
 //!
 //! S1. Our streams never wait for the default stream, nor it for them.
 //! S2. A stream's number is the driver's id plus one, since 0 is the default stream's.
+//! S3. The legacy stream is not used while a blocking stream is being captured, since
+//!     any use would spoil that capture. Asking doesn't.
 
 use crate::Cuda;
 use crate::context::Context;
@@ -40,6 +42,16 @@ unsafe fn identify(cu: &Driver, stream: u64) -> Result<StreamStatus, Failure> {
     Ok(StreamStatus::Running(id.saturating_add(1)))
 }
 
+/// Gives the handle of a stream that is about to be used, unless S3 bars that. The
+/// context must be bound.
+pub(crate) fn usable(cu: &Driver, RawStream(stream): RawStream) -> Result<u64, Failure> {
+    if stream <= LEGACY_STREAM {
+        // SAFETY: this handle is always live.
+        output(|status| unsafe { cu.cuStreamIsCapturing(stream, status) })?;
+    }
+    Ok(stream)
+}
+
 fn is_ready(answer: Result<(), Failure>) -> Result<bool, Error> {
     match answer {
         Ok(()) => Ok(true),
@@ -73,17 +85,24 @@ unsafe impl Streams for Cuda {
 
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool, Error> {
         // SAFETY: the caller promises a live handle.
-        is_ready((self.0.context).relaxed(|cu| unsafe { cu.cuStreamQuery(stream.0) }))
+        is_ready((self.0.context).relaxed(|cu| unsafe { cu.cuStreamQuery(usable(cu, stream)?) }))
     }
 
     unsafe fn sync_stream(&self, stream: RawStream) -> Result<(), Error> {
         // SAFETY: the caller promises a live handle.
-        Ok((self.0.context).relaxed(|cu| unsafe { cu.cuStreamSynchronize(stream.0) })?)
+        Ok(
+            (self.0.context)
+                .relaxed(|cu| unsafe { cu.cuStreamSynchronize(usable(cu, stream)?) })?,
+        )
     }
 
     fn sync_device(&self) -> Result<(), Error> {
-        // SAFETY: it takes no arguments.
-        Ok((self.0.context).relaxed(|cu| unsafe { cu.cuCtxSynchronize() })?)
+        Ok(self.0.context.relaxed(|cu| {
+            // This finds only captures on blocking streams, but no call finds the others.
+            usable(cu, RawStream::DEFAULT)?;
+            // SAFETY: it takes no arguments.
+            unsafe { cu.cuCtxSynchronize() }
+        })?)
     }
 
     fn create_event(&self, kind: EventKind) -> Result<RawEvent, Error> {
@@ -104,7 +123,8 @@ unsafe impl Streams for Cuda {
 
     unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<(), Error> {
         // SAFETY: the caller promises live handles.
-        Ok((self.0.context).bound(|cu| unsafe { cu.cuEventRecord(event.0, stream.0) })?)
+        Ok((self.0.context)
+            .bound(|cu| unsafe { cu.cuEventRecord(event.0, usable(cu, stream)?) })?)
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool, Error> {
@@ -119,7 +139,8 @@ unsafe impl Streams for Cuda {
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<(), Error> {
         // SAFETY: the caller promises live handles.
-        Ok((self.0.context).bound(|cu| unsafe { cu.cuStreamWaitEvent(stream.0, event.0, 0) })?)
+        Ok((self.0.context)
+            .bound(|cu| unsafe { cu.cuStreamWaitEvent(usable(cu, stream)?, event.0, 0) })?)
     }
 
     fn event_family(&self) -> Option<&'static str> {
@@ -142,7 +163,8 @@ unsafe impl Streams for Cuda {
         data: *mut c_void,
     ) -> Result<(), Error> {
         // SAFETY: the caller promises a live handle and a sound task.
-        Ok((self.0.context).bound(|cu| unsafe { cu.cuLaunchHostFunc(stream.0, task, data) })?)
+        Ok((self.0.context)
+            .bound(|cu| unsafe { cu.cuLaunchHostFunc(usable(cu, stream)?, task, data) })?)
     }
 }
 
@@ -167,7 +189,8 @@ unsafe impl Graphs for Cuda {
 
     unsafe fn launch(&self, graph: RawGraph, stream: RawStream) -> Result<(), Error> {
         // SAFETY: the caller promises live handles and valid memory.
-        Ok((self.0.context).bound(|cu| unsafe { cu.cuGraphLaunch(graph.0, stream.0) })?)
+        Ok((self.0.context)
+            .bound(|cu| unsafe { cu.cuGraphLaunch(graph.0, usable(cu, stream)?) })?)
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<(), Error> {

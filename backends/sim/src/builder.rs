@@ -13,7 +13,6 @@ pub struct SimBuilder {
     pub(crate) granularity: u64,
     pub(crate) lag: Option<u64>,
     pub(crate) pages: bool,
-    pub(crate) aliasing: bool,
     pub(crate) streams: bool,
     pub(crate) graphs: bool,
     pub(crate) contents: bool,
@@ -27,7 +26,6 @@ impl SimBuilder {
         granularity: 256,
         lag: None,
         pages: true,
-        aliasing: true,
         streams: true,
         graphs: true,
         contents: true,
@@ -73,12 +71,6 @@ impl SimBuilder {
         self
     }
 
-    /// Whether a chunk may be mapped at several addresses. It may by default.
-    pub const fn aliasing(mut self, allowed: bool) -> Self {
-        self.aliasing = allowed;
-        self
-    }
-
     /// Whether it offers `Streams`. It does by default. Without them it has no
     /// graphs, and all work ends before its call returns.
     pub const fn streams(mut self, offered: bool) -> Self {
@@ -114,7 +106,6 @@ impl SimBuilder {
                 "the granularity is not a power of two",
             ));
         }
-        self.aliasing &= self.pages;
         self.graphs &= self.streams;
         if !self.streams {
             self.lag = Some(0);

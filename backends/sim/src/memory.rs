@@ -201,7 +201,6 @@ impl Memory {
         address: u64,
         chunk: Chunk,
         page_size: u64,
-        aliasing: bool,
         log: &mut Log,
     ) -> Result<(), Error> {
         let is_mapped = self.live_chunk(chunk, log)?.mappings > 0;
@@ -217,7 +216,7 @@ impl Memory {
             "the addresses are not in one reservation"
         } else if last_before_end.is_some_and(|(start, mapping)| start + mapping.size > address) {
             "the addresses are mapped already"
-        } else if is_mapped && !aliasing {
+        } else if is_mapped {
             "the chunk is mapped elsewhere"
         } else {
             self.attach(address, chunk);

@@ -5,8 +5,8 @@ use crate::{Call, Sim};
 use core::ffi::c_void;
 use core::time::Duration;
 use stowmem_core::backend::{
-    Capabilities, Chunk, Copies, EventKind, Graphs, Pages, RawEvent, RawGraph, RawStream, Region,
-    StreamStatus, Streams, TaskFn,
+    Chunk, Copies, EventKind, Graphs, Pages, RawEvent, RawGraph, RawStream, Region, StreamStatus,
+    Streams, TaskFn,
 };
 use stowmem_core::{Backend, Error, Request};
 
@@ -34,14 +34,6 @@ unsafe impl Backend for Sim {
 
     fn granularity(&self) -> u64 {
         self.0.settings.granularity
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        if self.0.settings.aliasing {
-            Capabilities::ALIASING
-        } else {
-            Capabilities::NONE
-        }
     }
 
     fn pages(&self) -> Option<&dyn Pages> {
@@ -115,13 +107,9 @@ unsafe impl Pages for Sim {
 
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
         self.0.call(Call::Map, |state| {
-            state.memory.map(
-                address,
-                chunk,
-                self.page_size(),
-                state.settings.aliasing,
-                &mut state.log,
-            )
+            state
+                .memory
+                .map(address, chunk, self.page_size(), &mut state.log)
         })
     }
 

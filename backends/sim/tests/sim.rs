@@ -7,7 +7,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use stowmem_core::backend::{
-    Capabilities, Copies, EventKind, Graphs, Pages, RawEvent, RawStream, StreamStatus, Streams,
+    Copies, EventKind, Graphs, Pages, RawEvent, RawStream, StreamStatus, Streams,
 };
 use stowmem_core::{Backend, BackendErrorKind, Error, GIB, MIB, Request};
 use stowmem_sim::{Call, Fault, Rule, Sim};
@@ -86,7 +86,6 @@ fn features_can_be_switched_off() -> Outcome {
         .contents(false)
         .build()?;
     assert!(sim.pages().is_none() && sim.streams().is_none() && sim.graphs().is_none());
-    assert_eq!(sim.capabilities(), Capabilities::NONE);
     let address = sim.acquire(4.into())?.address;
     let mut out = [0; 4];
     unsafe {
@@ -99,7 +98,7 @@ fn features_can_be_switched_off() -> Outcome {
 
 #[test]
 fn bad_maps_and_dead_handles_are_refused() -> Outcome {
-    let sim = Sim::builder().aliasing(false).build()?;
+    let sim = Sim::new();
     let base = sim.reserve(4 * PAGE)?;
     let (wide, other) = (sim.create(2 * PAGE)?, sim.create(PAGE)?);
     unsafe {
@@ -141,34 +140,31 @@ fn bad_maps_and_dead_handles_are_refused() -> Outcome {
 }
 
 #[test]
-fn races_follow_physical_memory_through_aliases() -> Outcome {
+fn races_are_found_to_the_byte() -> Outcome {
     let sim = Sim::new();
-    let (base, chunk) = (sim.reserve(2 * PAGE)?, sim.create(PAGE)?);
+    let (base, chunk) = (sim.reserve(PAGE)?, sim.create(PAGE)?);
     let (b, c) = (sim.create_stream(0)?, sim.create_stream(0)?);
     sim.work(A, base, 1);
     assert_eq!(broken(&sim), [Rule::Unbacked]);
     unsafe {
         sim.map(base, chunk)?;
-        sim.map(base + PAGE, chunk)?;
         sim.work(A, base, 300);
-        sim.work(b, base + PAGE + 300, 100);
+        sim.work(b, base + 300, 100);
         assert_eq!(broken(&sim), []);
-        sim.work(b, base + PAGE + 299, 1);
+        sim.work(b, base + 299, 1);
         assert_eq!(broken(&sim), [Rule::Race]);
 
         // Order carries over from A through b to c.
         sim.wait_event(b, event_on(&sim, A)?)?;
         sim.wait_event(c, event_on(&sim, b)?)?;
-        sim.read_only_work(c, base + PAGE, 400);
-        sim.read_only_work(b, base + PAGE, 400);
+        sim.read_only_work(c, base, 400);
+        sim.read_only_work(b, base, 400);
         assert_eq!(broken(&sim), []);
-        sim.work(c, base + PAGE, 1);
+        sim.work(c, base, 1);
         assert_eq!(broken(&sim), [Rule::Race]);
 
         sim.finish(A);
         sim.unmap(base, chunk)?;
-        assert_eq!(broken(&sim), []);
-        sim.unmap(base + PAGE, chunk)?;
         assert_eq!(broken(&sim), [Rule::RemovedUnderWork]);
     }
     Ok(())

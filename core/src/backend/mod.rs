@@ -58,7 +58,6 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     struct Bits: u32 {
         const MARKS = 1;
-        const ALIASING = 2;
     }
 }
 
@@ -73,9 +72,6 @@ impl Capabilities {
     /// timelines; it may hand out a region marked with the request's timeline.
     /// Pools do this. Other backends give and get idle regions only.
     pub const MARKS: Self = Self(Bits::MARKS);
-    /// A chunk may be mapped at a new address while work still uses it through
-    /// an old one, and keeps its contents.
-    pub const ALIASING: Self = Self(Bits::ALIASING);
 
     /// Whether all of `other` are present.
     pub const fn contains(self, other: Self) -> bool {

@@ -53,8 +53,7 @@ pub unsafe trait Pages {
     ///
     /// # Safety
     /// The caller holds the chunk and has reserved the addresses, where nothing
-    /// is mapped. The chunk is mapped nowhere else, unless the backend has
-    /// [`Capabilities::ALIASING`](super::Capabilities::ALIASING).
+    /// is mapped. The chunk is mapped nowhere else.
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error>;
 
     /// Takes a chunk from behind `address`. This does not wait for work.

@@ -4,6 +4,9 @@
 // last error. Every pointer that you pass is null or valid, and a handle is valid until
 // it is closed. Null is refused unless the function gives it a meaning. Start each struct
 // as `{.size = sizeof(it)}`, so that it can grow in later versions.
+//
+// A null `cudaStream_t` is always the legacy default stream. If you build with per-thread
+// default streams, pass `cudaStreamPerThread` in its place.
 
 #ifndef STOWMEM_H
 #define STOWMEM_H
@@ -223,8 +226,8 @@ stowmem_status stowmem_device_open(const struct stowmem_device_options *options,
 // back to the backend once the device's streams are closed too. Null is ignored.
 stowmem_status stowmem_device_close(struct stowmem_device *device);
 
-// Gives the `peers` that the device was opened with.
-stowmem_status stowmem_device_get_peers(const struct stowmem_device *device, uint64_t *out);
+// Lets kernels on CUDA device `peer` use this device's memory, live allocations too.
+stowmem_status stowmem_device_add_peer(const struct stowmem_device *device, uint32_t peer);
 
 // Changes the most bytes to hold from the backend. After lowering it, trim.
 stowmem_status stowmem_device_set_limit(const struct stowmem_device *device, uint64_t limit_bytes);
@@ -323,7 +326,7 @@ stowmem_status stowmem_stream_create(const struct stowmem_device *device,
                                      int priority,
                                      struct stowmem_stream **out);
 
-// Makes a handle to your own `cudaStream_t` of this device; null is the default
+// Makes a handle to your own `cudaStream_t` of this device; null is the legacy default
 // stream. It is touched only in calls that pass the handle, so you may destroy it at
 // any other time. The cost is that reusing its memory may wait for the whole device.
 stowmem_status stowmem_stream_borrow(const struct stowmem_device *device,
@@ -331,7 +334,8 @@ stowmem_status stowmem_stream_borrow(const struct stowmem_device *device,
                                      struct stowmem_stream **out);
 
 // As `stowmem_stream_borrow`, without that cost, for a stream that you never capture
-// and that outlives the handle and all memory used on it. Not for `cudaStreamPerThread`.
+// and that outlives the handle. Once every handle that adopts it is closed, it is
+// borrowed again, and you may destroy it. Not for `cudaStreamPerThread`.
 stowmem_status stowmem_stream_adopt(const struct stowmem_device *device,
                                     void *native,
                                     struct stowmem_stream **out);

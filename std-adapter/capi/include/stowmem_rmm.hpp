@@ -33,9 +33,14 @@ class rmm_resource final : public rmm::mr::device_memory_resource {
   }
 
  private:
+  // Null is always the legacy stream to stowmem, but not to code built with per-thread default streams.
+  static cudaStream_t native(rmm::cuda_stream_view stream) {
+    return stream.is_per_thread_default() ? cudaStreamPerThread : stream.value();
+  }
+
   void* do_allocate(std::size_t bytes, rmm::cuda_stream_view stream) override {
     if (bytes == 0) return nullptr;
-    if (void* memory = try_allocate(bytes, stream.value())) return memory;
+    if (void* memory = try_allocate(bytes, native(stream))) return memory;
     stowmem_status status = stowmem_last_status();
     if (status == STOWMEM_OUT_OF_MEMORY || status == STOWMEM_OVER_LIMIT) throw rmm::out_of_memory(stowmem_last_error());
     throw rmm::bad_alloc(stowmem_last_error());
@@ -51,7 +56,7 @@ class rmm_resource final : public rmm::mr::device_memory_resource {
   }
 
   void do_deallocate(void* memory, std::size_t bytes, rmm::cuda_stream_view stream) noexcept override {
-    stowmem_free(memory, bytes, ordinal_, stream.value());
+    stowmem_free(memory, bytes, ordinal_, native(stream));
   }
 
   // Resources of one device can free each other's memory.

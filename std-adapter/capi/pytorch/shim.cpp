@@ -142,8 +142,12 @@ class Allocator final : public caching::CUDAAllocator {
   }
   void resetPeakStats(DeviceIndex device) override { check(stowmem_device_reset_peaks(device_of(device))); }
   void resetAccumulatedStats(DeviceIndex) override { refuse("resetting accumulated statistics"); }
+  // cuDNN searches only among the algorithms whose workspace fits in this. A 0 asks for a first guess.
   void cacheInfo(DeviceIndex device, size_t* largest) override {
-    *largest = std::max<size_t>(*largest, stats_of(device).largest_free_bytes);
+    stowmem_stats stats = stats_of(device);
+    uint64_t under_limit = stats.limit_bytes - std::min(stats.limit_bytes, stats.held_bytes);
+    if (*largest == 0) *largest = std::min<size_t>(getMemoryInfo(device).first, under_limit);
+    *largest = std::max<size_t>(*largest, stats.largest_free_bytes);
   }
 
   double getMemoryFraction(DeviceIndex device) override {
@@ -154,12 +158,9 @@ class Allocator final : public caching::CUDAAllocator {
     check(stowmem_device_set_limit(device_of(device), fraction * total_bytes(*this, device)));
   }
 
-  // Virtual memory is opened to other devices as it is mapped, so they must be named beforehand.
+  // PyTorch asks once, and then takes the access for granted, even if this threw.
   void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
-    uint64_t peers;
-    check(stowmem_device_get_peers(device_of(owner), &peers));
-    TORCH_CHECK(peers >> user & 1, "stowmem: for device ", int(user), " to use the memory of device ", int(owner),
-                ", set STOWMEM_CONF=peers=", int(user), "+", int(owner));
+    check(stowmem_device_add_peer(device_of(owner), user));
   }
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,
                           cudaStream_t stream, bool) override {

@@ -5,9 +5,9 @@ use crate::budget::{limit_of, stowmem_budget};
 use crate::record::recording_of;
 use crate::status::{Failure, guard, stowmem_status};
 use std::ffi::c_char;
-use stowmem::Device;
 use stowmem::cuda::{Cuda, Source};
 use stowmem::host::Host;
+use stowmem::{Device, Error};
 
 /// A CUDA device, with virtual memory if it has that.
 pub const STOWMEM_BACKEND_CUDA: u32 = 0;
@@ -28,7 +28,7 @@ pub const STOWMEM_POISON: u32 = 4;
 /// One backend's memory, and the streams that use it.
 pub struct stowmem_device {
     pub(crate) device: Device,
-    peers: u64,
+    cuda: Option<Cuda>,
 }
 
 /// A device's settings. A field of 0 means the default.
@@ -80,15 +80,17 @@ impl stowmem_device_options {
     pub(crate) unsafe fn open(&self) -> Result<stowmem_device, Failure> {
         let known = STOWMEM_WAIT_ONLY_WHEN_FULL | STOWMEM_EXACT_SLACK | STOWMEM_POISON;
         known_flags(self.flags.into(), known.into())?;
-        let mut builder = match self.backend {
-            STOWMEM_BACKEND_CUDA => Device::builder(self.cuda(None)?),
-            STOWMEM_BACKEND_CUDA_PLAIN => Device::builder(self.cuda(Some(Source::Plain))?),
-            STOWMEM_BACKEND_CUDA_ASYNC => Device::builder(self.cuda(Some(Source::Async))?),
-            STOWMEM_BACKEND_HOST => Device::builder(Host::new()),
+        let cuda = match self.backend {
+            STOWMEM_BACKEND_CUDA => Some(self.cuda(None)?),
+            STOWMEM_BACKEND_CUDA_PLAIN => Some(self.cuda(Some(Source::Plain))?),
+            STOWMEM_BACKEND_CUDA_ASYNC => Some(self.cuda(Some(Source::Async))?),
+            STOWMEM_BACKEND_HOST => None,
             other => return Err(Failure::invalid(format!("unknown backend {other}"))),
-        }
-        .poison(self.flags & STOWMEM_POISON != 0)
-        .wait_only_when_full(self.flags & STOWMEM_WAIT_ONLY_WHEN_FULL != 0);
+        };
+        let mut builder = (cuda.clone())
+            .map_or_else(|| Device::builder(Host::new()), Device::builder)
+            .poison(self.flags & STOWMEM_POISON != 0)
+            .wait_only_when_full(self.flags & STOWMEM_WAIT_ONLY_WHEN_FULL != 0);
         if self.limit_bytes != 0 {
             builder = builder.limit(limit_of(self.limit_bytes));
         }
@@ -109,7 +111,7 @@ impl stowmem_device_options {
         }
         Ok(stowmem_device {
             device: builder.build()?,
-            peers: self.peers,
+            cuda,
         })
     }
 }
@@ -152,14 +154,17 @@ pub unsafe extern "C" fn stowmem_device_close(device: *mut stowmem_device) -> st
     })
 }
 
-/// Gives the `peers` that the device was opened with.
+/// Lets kernels on CUDA device `peer` use this device's memory, live allocations too.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn stowmem_device_get_peers(
+pub extern "C" fn stowmem_device_add_peer(
     device: Option<&stowmem_device>,
-    out: *mut u64,
+    peer: u32,
 ) -> stowmem_status {
-    // SAFETY: A3.
-    guard(|| unsafe { give(out, || Ok(required(device, "the device")?.peers)) })
+    guard(|| {
+        let cuda = required(device, "the device")?.cuda.as_ref();
+        let cuda = cuda.ok_or(Error::Unsupported("peers of the host"))?;
+        Ok(cuda.add_peer(peer as usize)?)
+    })
 }
 
 /// Changes the most bytes to hold from the backend. After lowering it, trim.

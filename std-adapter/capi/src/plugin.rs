@@ -6,7 +6,7 @@ use crate::args::give;
 use crate::conf::Conf;
 use crate::device::stowmem_device;
 use crate::memory::{request_of, stowmem_request};
-use crate::status::{Failure, catch, guard, stowmem_status};
+use crate::status::{Failure, STOWMEM_CAPTURING, catch, guard, stowmem_status};
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -172,9 +172,26 @@ pub unsafe extern "C" fn stowmem_free(
             move |stream| stream.free_raw(ptr as u64, size as u64),
         )
     };
-    if let Err(failure) = freed
-        && !ptr.is_null()
-    {
+    if let Err(failure) = freed {
+        // SAFETY: the caller's promise is the same.
+        unsafe { free_refused(ptr, device, failure) };
+    }
+}
+
+/// A stream that is being captured can't be identified, but its memory is freed all the same.
+///
+/// # Safety
+/// `ptr` is not used again.
+#[cold]
+#[inline(never)]
+unsafe fn free_refused(ptr: *mut c_void, ordinal: c_int, failure: Failure) {
+    let freed = match failure.status() {
+        _ if ptr.is_null() => Ok(()),
+        // SAFETY: the caller's promise.
+        STOWMEM_CAPTURING => catch(|| Ok(unsafe { device(ordinal)?.device.free_raw(ptr as u64) }?)),
+        _ => Err(failure),
+    };
+    if let Err(failure) = freed {
         failure.shown().report();
     }
 }

@@ -52,6 +52,10 @@ impl Failure {
         Self::new(STOWMEM_INVALID_ARGUMENT, message)
     }
 
+    pub fn status(&self) -> stowmem_status {
+        self.0.0
+    }
+
     #[cold]
     fn of_panic(payload: Box<dyn Any + Send>) -> Self {
         let text = (payload.downcast_ref::<&str>().copied())

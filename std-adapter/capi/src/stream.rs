@@ -1,17 +1,46 @@
 //! Streams: ours, and the caller's.
+//!
+//! H1. A stream is adopted exactly while a handle from `stowmem_stream_adopt` is open.
+//!     Other handles, a thread's recent streams and live memory don't prolong that.
 
 use crate::args::{give, give_handle, required};
 use crate::device::{device_of, stowmem_device};
 use crate::status::{Failure, guard, stowmem_status};
 use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use stowmem::{Device, Error, RawStream, Stream};
 
 /// A queue of work on a device, and the way to allocate on it.
-pub struct stowmem_stream(Stream);
+pub struct stowmem_stream {
+    stream: Stream,
+    adopts: bool,
+}
+
+/// One entry for each open handle that adopts. Adoption begins and ends under this lock.
+fn adopted() -> MutexGuard<'static, Vec<Stream>> {
+    static ADOPTED: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
+    ADOPTED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for stowmem_stream {
+    fn drop(&mut self) {
+        if !self.adopts {
+            return;
+        }
+        let mut adopted = adopted();
+        if let Some(index) = adopted.iter().position(|it| *it == self.stream) {
+            adopted.swap_remove(index);
+        }
+        if !adopted.contains(&self.stream) {
+            // SAFETY: by H1, only handles that borrow are left, and C starts no workers.
+            unsafe { self.stream.disown() };
+        }
+    }
+}
 
 #[inline]
 pub(crate) fn stream_of(stream: Option<&stowmem_stream>) -> Result<&Stream, Failure> {
-    Ok(&required(stream, "the stream")?.0)
+    Ok(&required(stream, "the stream")?.stream)
 }
 
 /// # Safety
@@ -19,10 +48,15 @@ pub(crate) fn stream_of(stream: Option<&stowmem_stream>) -> Result<&Stream, Fail
 unsafe fn give_stream(
     device: Option<&stowmem_device>,
     out: *mut *mut stowmem_stream,
+    adopts: bool,
     make: impl FnOnce(&Device) -> Result<Stream, Error>,
 ) -> stowmem_status {
+    let handle = || {
+        let stream = make(device_of(device)?)?;
+        Ok(stowmem_stream { stream, adopts })
+    };
     // SAFETY: the caller's promise.
-    guard(|| unsafe { give_handle(out, || Ok(stowmem_stream(make(device_of(device)?)?))) })
+    guard(|| unsafe { give_handle(out, handle) })
 }
 
 /// Makes a stream. A lower `priority` is more urgent, and 0 is normal.
@@ -34,13 +68,13 @@ pub unsafe extern "C" fn stowmem_stream_create(
 ) -> stowmem_status {
     // SAFETY: A3.
     unsafe {
-        give_stream(device, out, |device| {
+        give_stream(device, out, false, |device| {
             device.new_stream_with_priority(priority)
         })
     }
 }
 
-/// Makes a handle to your own `cudaStream_t` of this device; null is the default
+/// Makes a handle to your own `cudaStream_t` of this device; null is the legacy default
 /// stream. It is touched only in calls that pass the handle, so you may destroy it at
 /// any other time. The cost is that reusing its memory may wait for the whole device.
 #[unsafe(no_mangle)]
@@ -51,14 +85,15 @@ pub unsafe extern "C" fn stowmem_stream_borrow(
 ) -> stowmem_status {
     // SAFETY: A3, which for `native` means a live stream during calls that pass it.
     unsafe {
-        give_stream(device, out, |device| {
+        give_stream(device, out, false, |device| {
             device.borrow_stream(RawStream(native as u64))
         })
     }
 }
 
 /// As `stowmem_stream_borrow`, without that cost, for a stream that you never capture
-/// and that outlives the handle and all memory used on it. Not for `cudaStreamPerThread`.
+/// and that outlives the handle. Once every handle that adopts it is closed, it is
+/// borrowed again, and you may destroy it. Not for `cudaStreamPerThread`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_stream_adopt(
     device: Option<&stowmem_device>,
@@ -70,11 +105,16 @@ pub unsafe extern "C" fn stowmem_stream_adopt(
         PER_THREAD => Err(Error::InvalidArgument(
             "the per-thread stream can only be borrowed",
         )),
-        // SAFETY: the caller promises that the stream stays alive.
-        raw => unsafe { device.adopt_stream(raw, ()) },
+        raw => {
+            let mut adopted = adopted();
+            // SAFETY: the caller promises that the stream outlives the handle, and H1.
+            let stream = unsafe { device.adopt_stream(raw, ()) }?;
+            adopted.push(stream.clone());
+            Ok(stream)
+        }
     };
     // SAFETY: A3.
-    unsafe { give_stream(device, out, adopt) }
+    unsafe { give_stream(device, out, true, adopt) }
 }
 
 /// Gives up the handle. Memory allocated on the stream stays valid, and can be freed

@@ -19,7 +19,6 @@ fn sim(pages: bool) -> Sim {
         .capacity(CAPACITY)
         .page_size(64 * KIB)
         .pages(pages)
-        .aliasing(false)
         .build()
         .unwrap()
 }

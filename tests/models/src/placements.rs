@@ -22,7 +22,7 @@ fn on_a_backend(
 ) -> Counts {
     let ([backend, timelines, storage, tuning], steps) = steps(script);
     let device = Sim::builder().capacity(CAPACITY).page_size(64 * KIB);
-    let device = device.pages(backend & 4 == 0).aliasing(backend & 8 == 0);
+    let device = device.pages(backend & 4 == 0);
     let sim = device.build().unwrap();
     let window = Window::new((1 << 40) + 4352 + 17, CAPACITY - 12_345);
     let parent = Parent::new(heap::<Growing>(0), &sim);

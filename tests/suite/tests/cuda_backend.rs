@@ -184,6 +184,44 @@ fn status_is_two_calls_and_knows_the_built_in_streams() {
 }
 
 #[test]
+fn a_capture_on_a_blocking_stream_survives_calls_on_the_default_one() {
+    run(|_| unsafe {
+        let _theirs = cudarc::driver::CudaContext::new(0).unwrap();
+        let (cuda, mut blocking) = (Cuda::open(0).unwrap(), null_mut());
+        cu::cuStreamCreate(&mut blocking, 0).result().unwrap();
+        let (captured, page) = (RawStream(blocking as u64), page_of(&cuda));
+        let event = cuda.create_event(EventKind::Ordering).unwrap();
+        let calls = |stream| {
+            [
+                cuda.record(event, stream),
+                cuda.wait_event(stream, event),
+                cuda.fill(stream, page, 1, 1),
+                cuda.copy(stream, page + 1, page, 1),
+                cuda.query_stream(stream).map(drop),
+                cuda.sync_stream(stream),
+                cuda.sync_device(),
+            ]
+        };
+        for legacy in [RawStream(0), RawStream(1)] {
+            cuda.begin_capture(captured).unwrap();
+            assert_eq!(calls(legacy), [Err(Error::Capturing); 7]);
+            cuda.end_capture(captured).unwrap();
+            assert_eq!(calls(legacy), [Ok(()); 7]);
+        }
+    });
+}
+
+#[test]
+fn a_heap_that_is_refused_addresses_asks_for_fewer() {
+    run(|standin| {
+        let device = stowmem::Device::new(Cuda::open(0).unwrap()).unwrap();
+        standin.inject(Fault::on("cuMemAddressReserve").code(2));
+        device.default_stream().alloc(4 * PAGE).unwrap();
+        assert_eq!(standin.clear_faults(), 1);
+    });
+}
+
+#[test]
 fn copies_cross_devices_and_only_peers_share_memory() {
     run(|standin| unsafe {
         for source in SOURCES {
@@ -202,6 +240,12 @@ fn copies_cross_devices_and_only_peers_share_memory() {
             near.fill(RawStream::DEFAULT, there, 5, 1).unwrap();
             near.sync_device().unwrap();
             assert_eq!(first_byte(&far, there), 5);
+
+            // A peer that comes late reaches what is there already.
+            near.add_peer(1).unwrap();
+            far.fill(RawStream::DEFAULT, here, 6, 1).unwrap();
+            far.sync_device().unwrap();
+            assert_eq!(first_byte(&near, here), 6);
         }
     });
 }

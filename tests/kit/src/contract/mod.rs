@@ -45,8 +45,7 @@ const CLAUSES: &[Clause] = clauses! {
         reservations_are_aligned_apart_and_free,
         bad_page_sizes_are_errors,
         mapped_chunks_join_into_one_range,
-        a_chunk_can_move_to_another_address,
-        an_aliased_chunk_keeps_its_contents;
+        a_chunk_can_move_to_another_address;
     streams:
         stream_numbers_are_never_reused,
         a_new_event_is_finished,
@@ -81,6 +80,23 @@ pub fn check_shared(backend: &(dyn Backend + Sync)) -> Result<Report, Breach> {
     let mut report = check(backend)?;
     let outcome = regions::any_thread_may_call(backend);
     report.note("any_thread_may_call", outcome)?;
+    Ok(report)
+}
+
+/// Checks the promise that two backends make together, such as two devices of one kind:
+/// if they name the same event family, each one's streams wait for the other's events.
+///
+/// # Errors
+/// The promise, if they break it.
+pub fn check_pair(first: &dyn Backend, second: &dyn Backend) -> Result<Report, Breach> {
+    let outcome = Rig::run(first, |first| {
+        Rig::run(second, |second| {
+            streams::waits_for_its_family(first, second)?;
+            streams::waits_for_its_family(second, first)
+        })
+    });
+    let mut report = Report::default();
+    report.note("a_family_shares_its_events", outcome)?;
     Ok(report)
 }
 

@@ -2,7 +2,7 @@
 
 use super::regions::check_apart;
 use super::rig::{Outcome, Rig, Stop, ensure, pattern};
-use stowmem_core::backend::{Capabilities, Chunk, Pages};
+use stowmem_core::backend::{Chunk, Pages};
 
 impl<'a> Rig<'a> {
     fn pages(&self) -> Outcome<(&'a dyn Pages, u64)> {
@@ -105,24 +105,5 @@ pub(super) fn a_chunk_can_move_to_another_address(rig: &Rig<'_>) -> Outcome {
             })?;
         }
         rig.expect(start + page, &pattern(5, len))
-    }
-}
-
-pub(super) fn an_aliased_chunk_keeps_its_contents(rig: &Rig<'_>) -> Outcome {
-    if !rig.backend.capabilities().contains(Capabilities::ALIASING) {
-        return Err(Stop::Lacks("aliasing"));
-    }
-    let (_, page) = rig.pages()?;
-    let (old, new) = (rig.reservation(page)?, rig.reservation(page)?);
-    let (chunk, bytes) = (rig.chunk(page)?, pattern(6, page.min(500) as usize));
-    // SAFETY: the backend allows a second mapping, and the inner rig undoes only the first.
-    unsafe {
-        Rig::run(rig.backend, |inner| {
-            inner.map(old, chunk)?;
-            inner.write(old, &bytes)?;
-            rig.map(new, chunk)?;
-            inner.expect(new, &bytes)
-        })?;
-        rig.expect(new, &bytes)
     }
 }

@@ -1,6 +1,6 @@
 //! The promises of `Streams`.
 
-use super::rig::{Outcome, Rig, ensure, optional, same};
+use super::rig::{Outcome, Rig, Stop, ensure, optional, same};
 use std::time::Instant;
 use stowmem_core::Error;
 use stowmem_core::backend::{EventKind, RawStream, StreamStatus};
@@ -119,6 +119,30 @@ pub(super) fn a_wait_outlives_the_event_that_it_was_for(rig: &Rig<'_>) -> Outcom
         copies.copy(reader, memory + 32, memory, 32)?;
         rig.expect(memory, &[1; 64])
     }
+}
+
+pub(super) fn waits_for_its_family(waiter: &Rig<'_>, other: &Rig<'_>) -> Outcome {
+    let (ours, theirs) = (waiter.streams()?, other.streams()?);
+    if ours.event_family().is_none() || ours.event_family() != theirs.event_family() {
+        return Err(Stop::Lacks("a shared event family"));
+    }
+    let (waiting, working) = (waiter.stream()?, other.stream()?);
+    for kind in KINDS {
+        let event = other.event(kind)?;
+        // SAFETY: the handles are the rigs', and the family says that the event may cross.
+        let runs = unsafe {
+            let runs = other.slow_task(working)?;
+            theirs.record(event, working)?;
+            ours.wait_event(waiting, event)?;
+            ours.sync_stream(waiting)?;
+            runs
+        };
+        ensure!(
+            runs.count() == 1,
+            "a stream passed the other backend's {kind:?} event"
+        );
+    }
+    Ok(())
 }
 
 pub(super) fn a_destroyed_stream_finishes_its_work(rig: &Rig<'_>) -> Outcome {

@@ -93,10 +93,7 @@ impl Ledger {
         let stats = pool.stats();
         self.compare_accounts(&stats)?;
         self.compare_walk(pool)?;
-        let capabilities = pool.backend_capabilities();
-        if !capabilities.contains(Capabilities::MARKS)
-            && !capabilities.contains(Capabilities::ALIASING)
-        {
+        if !pool.backend_capabilities().contains(Capabilities::MARKS) {
             let (needed, held) = (self.bytes_in_use(), stats.held_bytes.current);
             ensure!(
                 needed <= held,

@@ -156,7 +156,7 @@ impl World {
     fn new([backend, lag, tiers, tuning]: [u8; 4]) -> Self {
         let (page, has_pages) = ([64 * KIB, MIB][usize::from(backend & 1)], backend & 6 != 6);
         let mut sim = Sim::builder().capacity(CAPACITY).page_size(page);
-        sim = sim.pages(has_pages).aliasing(backend & 8 == 0);
+        sim = sim.pages(has_pages);
         if lag >= 128 {
             sim = sim.lag(u64::from(lag % 32));
         }

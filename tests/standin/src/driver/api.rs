@@ -141,7 +141,7 @@ export! { state, State::check_health;
     cuStreamGetId(stream: u64, out: &mut u64) { put(out, state.stream(stream)? as u64) }
     cuStreamIsCapturing(stream: u64, out: &mut u32) {
         let stream = state.stream(stream)?;
-        put(out, state.capture_status(stream))
+        put(out, state.capture_status(stream)?)
     }
     cuStreamQuery(stream: u64) { state.stream_work(stream).and_then(|work| state.learn(&work)) }
     cuStreamSynchronize(stream: u64) { state.stream_work(stream) }

@@ -10,6 +10,7 @@ use std::cell::Cell;
 const GLOBAL: u32 = 0;
 const RELAXED: u32 = 2;
 const INVALIDATED: Refusal = Refusal::Code(901);
+const IMPLICIT: Refusal = Refusal::Code(906);
 
 pub(super) struct Capture {
     origin: usize,
@@ -48,10 +49,12 @@ impl State {
         self.streams[stream].capture.is_some()
     }
 
-    /// A `CUstreamCaptureStatus`.
-    pub fn capture_status(&self, stream: usize) -> u32 {
+    /// A `CUstreamCaptureStatus`. The default stream has none while a blocking one is captured.
+    pub fn capture_status(&self, stream: usize) -> Answer<u32> {
+        let mut partners = self.implicit_partners(stream).into_iter();
+        require(!partners.any(|it| self.is_capturing(it)), IMPLICIT)?;
         let member = self.streams[stream].capture.as_ref();
-        member.map_or(0, |it| 1 + u32::from(self.captures[&it.capture].is_spoilt))
+        Ok(member.map_or(0, |it| 1 + u32::from(self.captures[&it.capture].is_spoilt)))
     }
 
     pub fn spoil<T>(&mut self, member: &Membership, rule: Rule) -> Answer<T> {

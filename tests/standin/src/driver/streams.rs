@@ -120,7 +120,7 @@ impl State {
     }
 
     /// The streams that this one takes turns with (S2).
-    fn implicit_partners(&self, stream: usize) -> Vec<usize> {
+    pub fn implicit_partners(&self, stream: usize) -> Vec<usize> {
         let Stream {
             device,
             is_blocking,

@@ -197,10 +197,7 @@ impl World {
 
 /// Gives the number of streams that it borrowed.
 fn run(seed: u64, steps: u32) -> u32 {
-    let settings = Sim::builder()
-        .capacity(CAPACITY)
-        .pages(seed % 4 != 3)
-        .aliasing(seed % 4 != 1);
+    let settings = Sim::builder().capacity(CAPACITY).pages(seed % 4 != 3);
     let sim = if seed % 3 == 1 {
         settings.lag(20)
     } else {

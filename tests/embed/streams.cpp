@@ -1,0 +1,64 @@
+// The caller's own streams, on a stand-in device of 64 MiB. The driver fails the run on a race,
+// a spoilt capture or a call with a dead stream.
+#include <cuda.h>
+
+#include <thread>
+
+#include "expect.h"
+
+static CUstream new_stream() {
+  CUstream stream;
+  OK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  return stream;
+}
+
+// The device has room for one such block, so each is the last one again.
+static void* written_on(CUstream stream) {
+  void* memory = stowmem_malloc(40 * MIB, 0, stream);
+  EXPECT(memory);
+  OK(cuMemsetD8Async(CUdeviceptr(memory), 1, 4096, stream));
+  return memory;
+}
+
+static void adoption_ends_at_the_last_close(stowmem_device* device) {
+  CUstream stream = new_stream();
+  stowmem_stream *first, *second, *borrowed;
+  OK(stowmem_stream_adopt(device, stream, &first));
+  OK(stowmem_stream_adopt(device, stream, &second));
+  OK(stowmem_stream_borrow(device, stream, &borrowed));
+  void* memory = written_on(stream);
+  OK(stowmem_stream_close(first));
+  OK(stowmem_stream_close(second));
+  OK(cuMemsetD8Async(CUdeviceptr(memory), 2, 4096, stream));
+  OK(cuStreamDestroy(stream));
+  stowmem_free(memory, 0, 0, nullptr);
+  stowmem_free(written_on(nullptr), 0, 0, nullptr);
+  OK(stowmem_stream_close(borrowed));
+}
+
+static void a_free_on_an_unknown_captured_stream_follows_its_earlier_work(stowmem_device* device) {
+  CUstream stream = new_stream();
+  void* memory = written_on(nullptr);
+  OK(cuCtxSynchronize());
+  OK(cuMemsetD8Async(CUdeviceptr(memory), 2, 4096, stream));
+  OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  std::thread([&] {
+    stowmem_free(memory, 0, 0, stream);
+    EXPECT(stowmem_last_status() == STOWMEM_OK);
+  }).join();
+  CUgraph graph;
+  OK(cuStreamEndCapture(stream, &graph));
+  stowmem_free(written_on(nullptr), 0, 0, nullptr);
+  EXPECT(stats_of(device).buffers == 0);
+}
+
+int main() {
+  stowmem_device* device;
+  CUcontext context;
+  OK(stowmem_plugin_device(0, &device));
+  OK(cuDevicePrimaryCtxRetain(&context, 0));
+  OK(cuCtxSetCurrent(context));
+  adoption_ends_at_the_last_close(device);
+  a_free_on_an_unknown_captured_stream_follows_its_earlier_work(device);
+  EXPECT(stowmem_last_status() == STOWMEM_OK);
+}
