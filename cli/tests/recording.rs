@@ -48,7 +48,7 @@ fn every_way_to_allocate_and_free_is_recorded_once() {
             100, -100, 200, -200, 3_000_000, -3_000_000, 400, -400, 5_000_000, -5_000_000
         ]
     );
-    assert_eq!((trace.streams, trace.blocks[4].address), (2, address));
+    assert_eq!((trace.streams, trace.addresses[4]), (2, address));
     assert_eq!(
         trace.recorded_peak_reserved(),
         Some(device.stats().peak_held_bytes)

@@ -119,8 +119,8 @@ impl Job {
             None => format!("{path}: {cause}"),
         })?;
         if !matches!(args.task, Task::Report { .. }) {
-            // A quarter of a long trace's memory, which only the report shows.
-            trace.times_us = Vec::new();
+            // Over a third of a long trace's memory, which only the report shows.
+            (trace.times_us, trace.addresses) = (Vec::new(), Vec::new());
         }
         progress.clear();
         for note in &trace.notes {

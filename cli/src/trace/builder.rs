@@ -72,12 +72,8 @@ impl Builder {
             self.trace.slots += 1;
             (self.trace.slots - 1) as u32
         });
-        self.trace.blocks.push(Block {
-            size,
-            address,
-            slot,
-            label,
-        });
+        self.trace.blocks.push(Block { size, slot, label });
+        self.trace.addresses.push(address);
         self.push(origin, Action::Allocate, block)?;
         if self.live_bytes > self.trace.peak_live {
             self.trace.peak_live = self.live_bytes;

@@ -43,6 +43,8 @@ pub struct Trace {
     pub times_us: Vec<u64>,
     /// Every allocation, in order.
     pub blocks: Vec<Block>,
+    /// Where the recording program put each block.
+    pub addresses: Vec<u64>,
     /// Failures and spills, in order.
     pub incidents: Vec<Incident>,
     /// Each change in what the recording program held; empty if the file doesn't say.
@@ -94,8 +96,6 @@ pub enum Action {
 pub struct Block {
     /// The bytes requested.
     pub size: u64,
-    /// Where the recording program put it.
-    pub address: u64,
     /// Where a replay keeps its handle: less than [`Trace::slots`].
     pub slot: u32,
     /// Its tag or stack.
