@@ -88,7 +88,9 @@ fn cuda_keeps_the_contract_on_a_gpu() {
     let say = |line: String| writeln!(std::io::stderr(), "{line}").unwrap();
     let is_rehearsal = std::env::var_os("STOWMEM_ACCEPT_STANDIN").is_some();
     let why_not = match Cuda::open(0) {
-        Ok(cuda) if cuda.name() == "stand-in" && !is_rehearsal => "the driver is a stand-in".to_owned(),
+        Ok(cuda) if cuda.name() == "stand-in" && !is_rehearsal => {
+            "the driver is a stand-in".to_owned()
+        }
         Err(error) => error.to_string(),
         Ok(first) => {
             let last = Cuda::open(Cuda::device_count().unwrap() - 1).unwrap();
