@@ -45,7 +45,7 @@ const NEVER_BLOCK: u64 = 4;
 const LIMIT: u64 = 16 * MIB;
 
 /// Devices, streams, budgets and memory by address, from C.
-pub const C_CALLS: Target = Target {
+pub static C_CALLS: Target = Target {
     run,
     seed: random_script,
 };

@@ -84,7 +84,7 @@ fn with_regions<T>(
 macro_rules! targets {
     ($($name:ident: $placement:ident, $check:path, $needs_many:expr;)*) => {$(
         #[doc = concat!("The placement `", stringify!($placement), "`, with either kind of storage.")]
-        pub const $name: Target = Target {
+        pub static $name: Target = Target {
             run: |script| on_a_backend(script, |backend, [storage, tuning], plan, script| {
                 with_regions(backend, $needs_many, |backend| match storage % 2 {
                     0 => $check(&mut Pool::new($placement::<Growing>(tuning), backend), plan, script),
@@ -105,7 +105,7 @@ targets! {
 }
 
 /// Size classes or a stack, under budgets, on a buddy or a heap.
-pub const STACKED: Target = Target {
+pub static STACKED: Target = Target {
     run: |script| {
         on_a_backend(script, |backend, [shape, tuning], plan, script| {
             let buddy = Parent::new(buddy::<Growing>(tuning), backend);

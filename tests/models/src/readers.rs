@@ -1,25 +1,28 @@
 //! The trace readers: any bytes give an error with a cause, or a trace whose figures add up.
+//!
+//! Most changes to a file's bytes spoil its syntax. So an input that starts with a zero is
+//! a script instead, of well-formed events with colliding addresses and extreme sizes.
 
 #[path = "../../../cli/tests/common/mod.rs"]
 mod files;
 
-use crate::{Counts, Target};
-use files::{LOG, entry, gzip, segment, snapshot, zstd};
+use crate::{Counts, Target, steps};
+use files::{HEADER, LOG, entry, gzip, segment, snapshot, zstd};
 use stowmem_cli::trace::{Op, Trace};
 
 /// RMM's log, plain and compressed.
-pub const RMM_LOG: Target = Target {
-    run: |bytes| read(bytes, "log.csv"),
+pub static RMM_LOG: Target = Target {
+    run: |bytes| read(bytes, "log.csv", log_of),
     seed: |seed| {
         let failure = "7,10:00:01.000000,allocate failure,(nil),4096,0x0\n";
         let log = [LOG.to_owned() + failure, LOG.replace(',', ";")];
-        packed(log[seed as usize % 2].as_bytes(), seed / 2)
+        packed(log[seed as usize % 2].as_bytes(), seed)
     },
 };
 
 /// PyTorch's pickled snapshot, plain and compressed.
-pub const SNAPSHOT: Target = Target {
-    run: |bytes| read(bytes, "snapshot.pickle"),
+pub static SNAPSHOT: Target = Target {
+    run: |bytes| read(bytes, "snapshot.pickle", snapshot_of),
     seed: |seed| {
         let events = [
             entry("segment_alloc", 0x1000, 4096),
@@ -30,15 +33,63 @@ pub const SNAPSHOT: Target = Target {
         ];
         let segments = vec![segment(0, 0x1000, &[(512, 500), (3584, 0)])];
         let events = events[seed as usize % 2..].to_vec();
-        packed(&snapshot(segments, vec![events]), seed / 2)
+        packed(&snapshot(segments, vec![events]), seed)
     },
 };
 
-fn packed(bytes: &[u8], how: u64) -> Vec<u8> {
-    [<[u8]>::to_vec, gzip, zstd][how as usize % 3](bytes)
+/// The file, compressed or not, or a script in its place.
+fn packed(bytes: &[u8], seed: u64) -> Vec<u8> {
+    match seed / 2 {
+        0 => bytes.to_vec(),
+        1 => gzip(bytes),
+        2 => zstd(bytes),
+        _ => [vec![0; 4], stowmem_testkit::model::script(seed, 4)].concat(),
+    }
 }
 
-fn read(bytes: &[u8], name: &str) -> Counts {
+fn address_and_size(a: u8, b: u8) -> (u64, u64) {
+    let number = |byte: u8| match byte {
+        248.. => (u64::MAX >> (byte % 2)) ^ u64::from(byte % 8),
+        _ => u64::from(byte % 8) * 512,
+    };
+    (number(a), number(b))
+}
+
+fn log_of(script: &[[u8; 4]]) -> Vec<u8> {
+    const ACTIONS: [&str; 5] = ["allocate", "allocate", "free", "allocate failure", "other"];
+    let row = |&[kind, a, b, c]: &[u8; 4]| {
+        let (action, (address, size)) = (ACTIONS[usize::from(kind % 5)], address_and_size(a, b));
+        let (hour, stream) = (c % 24, c / 64);
+        format!("7,{hour:02}:00:00.000001,{action},{address:#x},{size},{stream:#x}\n")
+    };
+    format!("{HEADER}\n{}", script.iter().map(row).collect::<String>()).into_bytes()
+}
+
+fn snapshot_of(script: &[[u8; 4]]) -> Vec<u8> {
+    const ACTIONS: [&str; 8] = [
+        "alloc",
+        "free_requested",
+        "free_completed",
+        "segment_alloc",
+        "segment_free",
+        "segment_map",
+        "segment_unmap",
+        "oom",
+    ];
+    let (mut segments, mut entries) = (Vec::new(), Vec::new());
+    for &[kind, a, b, c] in script {
+        let (address, size) = address_and_size(a, b);
+        match ACTIONS.get(usize::from(kind % 9)) {
+            Some(action) => entries.push(entry(action, address, size)),
+            None => segments.push(segment(0, address, &[(size, size >> (c % 64))])),
+        }
+    }
+    snapshot(segments, vec![entries])
+}
+
+fn read(bytes: &[u8], name: &str, file_of: fn(&[[u8; 4]]) -> Vec<u8>) -> Counts {
+    let scripted = (bytes.first() == Some(&0)).then(|| file_of(steps(bytes).1));
+    let bytes = scripted.as_deref().unwrap_or(bytes);
     let mut counts = Counts::new();
     match Trace::read(bytes, name, None) {
         Ok(trace) => {

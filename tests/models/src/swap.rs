@@ -11,7 +11,7 @@ const FILE_BYTES: u64 = 40_000;
 const CAPACITY: u64 = 256 * KIB;
 
 /// A swap file's reads, writes and buffers, and a swap space's extents.
-pub const SWAP: Target = Target {
+pub static SWAP: Target = Target {
     run,
     seed: random_script,
 };

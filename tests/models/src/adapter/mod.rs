@@ -25,6 +25,7 @@ use stowmem::host::SwapSpace;
 use stowmem::sim::{Call, Fault, Outstanding, Sim};
 use stowmem::{Budget, Device, Error, Graph, GraphPool, KIB, MIB, Stream, Tier};
 
+/// That of the largest device, which the sizes of requests are shares of.
 const CAPACITY: u64 = 8 * MIB;
 const TENANT_LIMIT: u64 = 2 * MIB;
 const HOST_LIMIT: u64 = 2 * MIB;
@@ -33,14 +34,14 @@ const FILE_LIMIT: u64 = 4 * MIB;
 const FIRST_BORROWED: usize = 3;
 
 /// The std adapter.
-pub const ADAPTER: Target = Target {
+pub static ADAPTER: Target = Target {
     run: |script| {
         let (settings, steps) = steps(script);
         let mut world = World::new(settings);
         let mut fault = None;
         for &step in steps {
             match step {
-                [240..=255, nth, how, _] => fault = Some(Injection::from_bytes(nth % 8, how)),
+                [224..=255, nth, how, _] => fault = Some(Injection::from_bytes(nth % 8, how)),
                 _ => _ = world.step(step, fault.take()),
             }
         }
@@ -128,6 +129,7 @@ struct HandlerPanic;
 
 struct World {
     sim: Sim,
+    capacity: u64,
     page: u64,
     has_pages: bool,
     lacking_tier: Option<Tier>,
@@ -155,7 +157,8 @@ struct World {
 impl World {
     fn new([backend, lag, tiers, tuning]: [u8; 4]) -> Self {
         let (page, has_pages) = ([64 * KIB, MIB][usize::from(backend & 1)], backend & 6 != 6);
-        let mut sim = Sim::builder().capacity(CAPACITY).page_size(page);
+        let capacity = [2 * MIB, 3 * MIB, 4 * MIB, CAPACITY][usize::from(backend / 64)];
+        let mut sim = Sim::builder().capacity(capacity).page_size(page);
         sim = sim.pages(has_pages);
         if lag >= 128 {
             sim = sim.lag(u64::from(lag % 32));
@@ -183,6 +186,7 @@ impl World {
         }
         let device = device.build().unwrap();
         let mut world = Self {
+            capacity,
             page,
             has_pages,
             lacking_tier,
@@ -292,7 +296,7 @@ impl World {
         assert_eq!(self.space.held_bytes(), 0);
 
         stream
-            .fill(&mut stream.alloc(CAPACITY).unwrap(), 0)
+            .fill(&mut stream.alloc(self.capacity).unwrap(), 0)
             .unwrap();
         self.device.trim(0).unwrap();
         assert_eq!(self.sim.held_bytes(), 0);

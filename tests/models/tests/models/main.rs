@@ -43,8 +43,8 @@ models! {
     stacked_pools_agree_with_their_model: STACKED, 8, PLACED;
     swap_files_agree_with_their_model: SWAP, 8, ["exhaustion", "faults", "damage"];
     the_c_calls_agree_with_their_model: C_CALLS, 8, ["allocations", "exhaustion", "misuse"];
-    the_seed_logs_are_read: RMM_LOG, 6, ["events"];
-    the_seed_snapshots_are_read: SNAPSHOT, 6, ["events"];
+    logs_give_an_error_or_a_sound_trace: RMM_LOG, 500, ["events"];
+    snapshots_give_an_error_or_a_sound_trace: SNAPSHOT, 500, ["events"];
     the_adapter_agrees_with_its_model: ADAPTER, 24, [
         "exhaustion", "faults", "handler panics", "launches", "reuse across streams",
         "reuse behind a wait", "KiB spilled to the host", "KiB spilled to the file",
@@ -58,9 +58,6 @@ fn every_operation_survives_the_failure_of_each_of_its_calls() {
         adapter::sweep(&(0..32).map(script).collect::<Vec<_>>(), 16)
     });
     for (name, _) in adapter::ACTIONS {
-        assert!(
-            counts.get(name) > 0 || *name == "convert",
-            "no fault struck {name}"
-        );
+        assert!(counts.get(name) > 0, "no fault struck {name}");
     }
 }
