@@ -1,7 +1,7 @@
 //! Pins, eviction and moves. The device has room for one buffer.
 
 use stowmem::sim::Sim;
-use stowmem::{Contents, Device, Error, MIB, Request, Spillable, Stream};
+use stowmem::{Budget, Contents, Device, Error, MIB, PinSet, Request, Spillable, Stream};
 use stowmem_loom::{check, on_device, spawn};
 
 const LEN: u64 = 2 * MIB;
@@ -56,5 +56,33 @@ fn a_pin_that_races_eviction_loses_no_write() {
 fn a_pin_that_races_sleep_loses_no_write() {
     race(Request::new(4096).tag("t").keep_address(), |_, device| {
         device.sleep("t", Contents::Keep).map(drop)
+    });
+}
+
+#[test]
+fn a_group_that_rolls_back_loses_no_write() {
+    check(|| {
+        on_device(
+            LEN,
+            |it| it,
+            |_, device| {
+                let (stream, budget) = (device.default_stream(), Budget::new("b", 1).unwrap());
+                let buffer = stream.reserve_spillable(4096).unwrap();
+                let doomed = stream.reserve_spillable(Request::new(4096).budget(&budget));
+                let set = PinSet::new().read(&buffer).read(&doomed.unwrap());
+                let theirs = stream.clone();
+                let writer = spawn(move || {
+                    let pin = buffer.pin_mut(&theirs);
+                    (pin.and_then(|mut it| theirs.fill(&mut it, 2)), buffer)
+                });
+                set.pin(stream).unwrap_err();
+                let (written, buffer) = writer.join().unwrap();
+
+                let (pin, mut byte) = (buffer.pin(stream).unwrap(), [0u8]);
+                stream.read(&mut byte, pin.view(..1).unwrap()).unwrap();
+                assert_eq!(byte[0], if written.is_ok() { 2 } else { 0 });
+                device.synchronize().unwrap();
+            },
+        );
     });
 }
