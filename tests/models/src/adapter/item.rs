@@ -105,8 +105,11 @@ impl Item {
         self.parts[part] = match &mut self.memory {
             Memory::Plain(buffer) => work(buffer.view_mut(range)?),
             Memory::Spillable(buffer, pins) if !pins.is_empty() => {
-                assert_eq!(buffer.pin_mut(stream).err(), Some(Error::Pinned));
-                return Ok(());
+                return match buffer.pin_mut(stream) {
+                    Ok(_) => panic!("a write pin is not alone"),
+                    Err(Error::Pinned) => Ok(()),
+                    Err(error) => Err(error),
+                };
             }
             Memory::Spillable(buffer, _) => work(buffer.pin_mut(stream)?.view_mut(range)?),
             Memory::Sparse(_) if self.parts[part] == Part::Unbacked => return Ok(()),
