@@ -15,7 +15,8 @@ impl DeviceBuilder {
     /// debugging: every request leaves the fast path, and a free may block.
     ///
     /// A sparse buffer is filled as it is backed. The bytes that a resize adds, a graph's
-    /// temporaries and the single pieces of a stack or class pool are not filled.
+    /// temporaries and the single pieces of a stack or class pool are not filled, nor is
+    /// the new memory of a request that may never block.
     pub fn poison(mut self, yes: bool) -> Self {
         self.poison = yes;
         self
@@ -32,7 +33,9 @@ impl Stream {
         if flags.contains(Flags::ZEROED) {
             return Some(0);
         }
-        self.poisons().then_some(DeviceBuilder::NEW_POISON)
+        // A fill may have to wait for a borrowed stream, which a capture also forbids.
+        let may_wait = !flags.contains(Flags::NEVER_BLOCK);
+        (may_wait && self.poisons()).then_some(DeviceBuilder::NEW_POISON)
     }
 }
 

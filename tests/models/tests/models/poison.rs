@@ -63,6 +63,22 @@ fn poison_comes_after_all_work_and_touches_no_destroyed_stream() {
 }
 
 #[test]
+fn a_graph_pool_grows_after_a_launch_on_a_borrowed_stream() {
+    on_sim(true, |sim, device, _| {
+        let raw = sim.create_stream(0).unwrap();
+        // SAFETY: the stream is live until the last call that passes it.
+        let borrowed = unsafe { device.borrow_stream(raw) }.unwrap();
+        let pool = stowmem::GraphPool::new(device).unwrap();
+        let capture = |len: u64| pool.capture(|stream| stream.alloc(len).map(drop));
+        let graph = capture(MIB).unwrap();
+        graph.on(&borrowed).launch().unwrap();
+        capture(8 * MIB).unwrap();
+        // SAFETY: it is not passed again.
+        unsafe { sim.destroy_stream(raw) }.unwrap();
+    });
+}
+
+#[test]
 fn nothing_is_filled_unless_asked() {
     on_sim(false, |sim, device, _| {
         drop(device.default_stream().alloc(MIB).unwrap());
