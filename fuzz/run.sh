@@ -1,7 +1,8 @@
 #!/bin/bash
 # Usage: fuzz/run.sh SECONDS [TARGET...]
 # Builds the targets on stable Rust, and runs each for SECONDS from a fixed seed. With
-# STOWMEM_FUZZ_KEEP=1 the corpus of earlier runs is kept. A finding lands in fuzz/artifacts.
+# STOWMEM_FUZZ_KEEP=1 the corpus of earlier runs is kept, and STOWMEM_FUZZ_RUNS bounds the
+# inputs, so that a run is the same on any machine. A finding lands in fuzz/artifacts.
 set -euo pipefail
 cd "$(dirname "$0")"
 seconds=${1:?usage: fuzz/run.sh SECONDS [TARGET...]}
@@ -21,7 +22,8 @@ for target; do
     [ -n "${STOWMEM_FUZZ_KEEP:-}" ] || rm -rf "$corpus"
     mkdir -p "$corpus" "artifacts/$target"
     STOWMEM_FUZZ_SEEDS=$corpus "$CARGO_TARGET_DIR/$host/release/$target" "$corpus" -seed=1 \
-        -max_total_time="$seconds" -timeout=120 -artifact_prefix="artifacts/$target/" \
+        -max_total_time="$seconds" -runs="${STOWMEM_FUZZ_RUNS:--1}" -timeout=120 \
+        -artifact_prefix="artifacts/$target/" \
         2>"$log" || { tail -n 40 "$log"; exit 1; }
     echo "$target: $(tail -n 2 "$log")"
 done

@@ -3,4 +3,4 @@
 set -euo pipefail
 command -v c++ >/dev/null || { apt-get update -qq && apt-get install -y -qq g++; }
 cargo fmt --manifest-path fuzz/Cargo.toml --check
-fuzz/run.sh 3
+STOWMEM_FUZZ_RUNS=100 fuzz/run.sh 60
