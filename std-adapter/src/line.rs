@@ -84,7 +84,9 @@ impl Line {
     }
 
     pub fn note_finished(&self, epoch: u64) {
-        self.finished.fetch_max(epoch, Ordering::Release);
+        // Not `fetch_max`: ThreadSanitizer doesn't see its release, and reports races.
+        let later = |finished| (epoch > finished).then_some(epoch);
+        let _ = (self.finished).fetch_update(Ordering::Release, Ordering::Relaxed, later);
     }
 
     /// Closes the open epoch with no event, and gives it. For a caller who is
