@@ -22,6 +22,7 @@ fi
 
 cd tests/firmware
 cargo fmt --check
+cargo clippy --quiet --release --locked "${build_std[@]}" -- -D warnings
 cargo build --release --locked "${build_std[@]}"
 timeout 60 cargo run --release --quiet "${build_std[@]}"
 size "$CARGO_TARGET_DIR/$target/release/stowmem-firmware"

@@ -3,4 +3,5 @@
 set -euo pipefail
 command -v c++ >/dev/null || { apt-get update -qq && apt-get install -y -qq g++; }
 cargo fmt --manifest-path fuzz/Cargo.toml --check
+cargo clippy --quiet --manifest-path fuzz/Cargo.toml --target-dir target/fuzz -- -D warnings
 STOWMEM_FUZZ_RUNS=100 fuzz/run.sh 60
