@@ -1,4 +1,4 @@
-//! The rules for marked memory that the buddy, the stack and the size classes share.
+//! The rules for marked memory that every placement shares.
 
 use crate::backend::{Backend, Capabilities, Region};
 use crate::placement::Supply;
@@ -65,9 +65,14 @@ impl Mark {
         marks.into_iter().try_fold(Self::IDLE, Self::join)
     }
 
+    /// Whether there is no work, or it has finished.
+    pub(crate) fn is_over(self, progress: &mut dyn Progress) -> bool {
+        self.is_idle() || progress.is_finished(self)
+    }
+
     /// Idle, if the work has finished.
     pub(crate) fn settled(self, progress: &mut dyn Progress) -> Self {
-        if self.is_idle() || progress.is_finished(self) {
+        if self.is_over(progress) {
             Self::IDLE
         } else {
             self

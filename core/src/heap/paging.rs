@@ -281,6 +281,6 @@ impl<S: Storage> super::Heap<S> {
         under.clone().all(|node| node.word.is_free())
             && under
                 .map(|node| node.word.mark())
-                .all(|mark| mark.is_idle() || progress.is_finished(mark))
+                .all(|mark| mark.is_over(progress))
     }
 }

@@ -5,7 +5,7 @@
 use super::Heap;
 use super::ladder::Ladder;
 use super::layout::{Layout, Tenant};
-use super::search::Want;
+use super::search::{Want, is_ready};
 use crate::placement::{Freed, Supply};
 use crate::{Block, Error, Mark, Progress, Request, Storage};
 use core::ops::Range;
@@ -30,9 +30,7 @@ impl<S: Storage> Layout<S> {
             .take_while(|next| next.word.is_vacant() && next.address < end)
         {
             let mark = next.word.mark();
-            let usable =
-                mark.is_idle() || mark.timeline() == want.timeline || progress.is_finished(mark);
-            if !usable && !progress.can_order_after(mark) {
+            if !is_ready(next.word, want.timeline, progress) && !progress.can_order_after(mark) {
                 return Err(Error::WouldBlock { mark });
             }
             reach = next.end();

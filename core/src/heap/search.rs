@@ -4,6 +4,7 @@
 use super::layout::{Layout, Tenant};
 use super::links::ASIDE;
 use super::node::{Id, Word, Zone};
+use crate::reuse::align_up;
 use crate::{Block, Error, Mark, Progress, Storage, Timeline};
 
 /// How many nodes of each lane a quick search starts from: of those large enough
@@ -80,9 +81,10 @@ impl Found {
     }
 }
 
-fn is_ready(word: Word, timeline: Timeline, progress: &mut dyn Progress) -> bool {
+/// Whether `timeline` can use a vacant node with no wait.
+pub(super) fn is_ready(word: Word, timeline: Timeline, progress: &mut dyn Progress) -> bool {
     let mark = word.mark();
-    mark.is_idle() || mark.timeline() == timeline || progress.is_finished(mark)
+    mark.admits(timeline) || progress.is_finished(mark)
 }
 
 impl<S: Storage> Layout<S> {
@@ -195,10 +197,7 @@ impl<S: Storage> Layout<S> {
         progress: &mut dyn Progress,
         found: &mut Found,
     ) {
-        let Some(start) = from
-            .checked_add(want.align - 1)
-            .map(|from| from & !(want.align - 1))
-        else {
+        let Some(start) = align_up(from, want.align) else {
             return;
         };
         let Some(end) = start.checked_add(want.size) else {
@@ -282,10 +281,10 @@ impl<S: Storage> Layout<S> {
 
     /// The mark of the largest free node whose work is unfinished.
     pub fn unfinished(&self, progress: &mut dyn Progress) -> Option<Mark> {
-        let nodes = self.vacant(0).map(|id| self.node(id)).filter(|node| {
-            let mark = node.word.mark();
-            !mark.is_idle() && !progress.is_finished(mark)
-        });
+        let nodes = self
+            .vacant(0)
+            .map(|id| self.node(id))
+            .filter(|node| !node.word.mark().is_over(progress));
         nodes
             .max_by_key(|node| node.size)
             .map(|node| node.word.mark())

@@ -4,8 +4,7 @@ use super::Range;
 use super::ladder::{Fit, Ladder};
 use super::node::{Word, Zone};
 use super::search::Want;
-use crate::backend::Capabilities;
-use crate::reuse::release_at_drop;
+use crate::reuse::{release_at_drop, try_release};
 use crate::storage::Table;
 use crate::{Block, Error, Mark, Request, Storage};
 
@@ -79,11 +78,10 @@ impl<S: Storage> Ladder<'_, S> {
                 break;
             }
             let range = self.heap.ranges[index];
-            if let Some(mut region) = range.segment
+            if let Some(region) = range.segment
                 && let Some(mark) = self.parting_mark(range)
+                && try_release(self.supply, region, mark)?
             {
-                region.mark = mark;
-                self.supply.release(region)?;
                 self.heap.layout.remove_range(range.fence);
                 self.heap.ranges.remove_at(index);
             }
@@ -91,26 +89,14 @@ impl<S: Storage> Ladder<'_, S> {
         Ok(())
     }
 
-    /// The mark to give a segment back with, if it is empty and the backend can take it now.
+    /// The mark to give a segment back with, if it is empty and one mark covers its work.
     fn parting_mark(&mut self, range: Range) -> Option<Mark> {
         let layout = &self.heap.layout;
         let nodes = layout.from(layout.node(range.fence).after);
         if !nodes.clone().all(|node| node.word.is_free()) {
             return None;
         }
-        let takes_marks = self
-            .supply
-            .backend()
-            .capabilities()
-            .contains(Capabilities::MARKS);
-        let mut unfinished = nodes
-            .map(|node| node.word.mark())
-            .filter(|&mark| !mark.is_idle() && !self.progress.is_finished(mark));
-        unfinished.try_fold(Mark::IDLE, |latest, mark| {
-            let one_timeline = latest.is_idle() || latest.timeline() == mark.timeline();
-            (takes_marks && one_timeline)
-                .then(|| Mark::new(mark.timeline(), mark.epoch().max(latest.epoch())))
-        })
+        Mark::join_all(nodes.map(|node| node.word.mark().settled(self.progress)))
     }
 
     pub fn release_all_segments(&mut self) {

@@ -140,7 +140,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         self.placement.walk_blocks(&mut |block, _| {
             if let BlockState::Free { mark } = block.state
                 && block.size > largest
-                && !mark.settled(progress).is_idle()
+                && !mark.is_over(progress)
             {
                 (largest, outcome) = (block.size, Err(Error::WouldBlock { mark }));
             }

@@ -148,7 +148,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
             if let BlockState::Free { mark } = block.state {
                 survey.free_blocks += 1;
                 survey.largest_free_bytes = survey.largest_free_bytes.max(block.size);
-                if !mark.is_idle() && !progress.is_finished(mark) {
+                if !mark.is_over(progress) {
                     survey.waiting_bytes += block.size;
                 }
             }
