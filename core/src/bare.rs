@@ -4,17 +4,17 @@ use crate::backend::Window;
 use crate::pool::{Accounts, Source, dismantle};
 use crate::{Backend, Block, BlockInfo, Corruption, Error, Mark, Placement, Rejected, Request};
 
-/// A [`Placement`] on its own: the fastest way to use a buddy, a stack or size
-/// classes. It has no timelines, budgets, tags or statistics; [`Pool`](crate::Pool) adds those.
+/// A [`Placement`] on its own: what the benchmark and the tests of placements
+/// run. It has no timelines, budgets, tags or statistics; [`Pool`](crate::Pool) adds those.
 ///
 /// ```
 /// use stowmem_core::backend::Window;
-/// use stowmem_core::{Bare, Buddy, Fixed};
+/// use stowmem_core::{Buddy, Fixed, internal::Bare};
 ///
 /// let mut buddy = Bare::new(Buddy::<Fixed<64>>::new(), Window::new(0, 1 << 20));
 /// let block = buddy.alloc(3000)?;
 /// assert_eq!((block.address(), block.size()), (0, 4096));
-/// buddy.free(block).map_err(|rejected| rejected.error)?;
+/// buddy.free(block)?;
 /// # Ok::<(), stowmem_core::Error>(())
 /// ```
 pub struct Bare<P: Placement, B: Backend = Window> {

@@ -1,8 +1,8 @@
 //! The handle to allocated memory, and what a walk says of each block.
 
+use crate::owner::Owner;
 use crate::{Error, Mark, Name};
 use core::fmt;
-use core::sync::atomic::{AtomicU32, Ordering};
 
 /// Allocated memory. It can't be copied, and is given back once.
 #[derive(Debug, PartialEq, Eq)]
@@ -98,21 +98,12 @@ impl Ticket {
     }
 }
 
-/// Tells one allocator's blocks from another's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Owner(pub u32);
-
-impl Owner {
-    /// What a `const`-built allocator has until it first gets memory.
-    pub const UNSET: Self = Self(0);
-
-    /// Gives an unset owner a number of its own.
-    pub fn claim(&mut self) {
-        // Only uniqueness matters, so this orders nothing and loom need not see it.
-        static NEXT: AtomicU32 = AtomicU32::new(1);
-        while *self == Self::UNSET {
-            self.0 = NEXT.fetch_add(1, Ordering::Relaxed);
-        }
+/// Why neither of two allocators has a block, given what each said.
+pub(crate) fn either_fault(first: Error, second: Error) -> Error {
+    if first == Error::ForeignHandle {
+        second
+    } else {
+        first
     }
 }
 
@@ -152,6 +143,14 @@ pub enum BlockState {
 }
 
 impl BlockInfo {
+    pub(crate) const fn free(address: u64, size: u64, mark: Mark) -> Self {
+        Self {
+            address,
+            size,
+            state: BlockState::Free { mark },
+        }
+    }
+
     pub(crate) const fn live(address: u64, size: u64, requested_bytes: u64) -> Self {
         Self {
             address,

@@ -4,6 +4,8 @@ use crate::{Mark, Name};
 use core::fmt;
 
 /// Why a call failed.
+///
+/// The variants that a backend or a [`Progress`](crate::Progress) gives will gain no fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "fields are named for what they hold")]
@@ -29,6 +31,9 @@ pub enum Error {
         requested_bytes: u64,
         used_bytes: u64,
         limit_bytes: u64,
+        /// Of the bytes in use, those that the pool holds idle. They were too few,
+        /// or too scattered, to serve the request.
+        idle_bytes: u64,
     },
     /// The device has too few bytes left.
     DeviceFull {
@@ -68,7 +73,7 @@ pub enum Error {
     TimedOut,
     /// The block was given back already, or the stream destroyed.
     StaleHandle,
-    /// The block belongs to another allocator.
+    /// The block, buffer, stream or event belongs to another allocator or device.
     ForeignHandle,
     /// No live block starts at this address.
     UnknownAddress { address: u64 },
@@ -95,7 +100,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the same request might succeed once memory has been freed.
+    /// Whether the same request might succeed once memory has been freed, or queued work
+    /// has ended. Ask this to decide on a retry, and [`Error::is_out_of_memory`] to report.
     pub const fn is_shortage(&self) -> bool {
         match *self {
             Self::OverLimit {
@@ -167,10 +173,17 @@ impl fmt::Display for Error {
                 requested_bytes,
                 used_bytes,
                 limit_bytes,
-            } => write!(
-                f,
-                "over the limit of budget {budget:?}: {requested_bytes} bytes requested with {used_bytes} of {limit_bytes} in use"
-            ),
+                idle_bytes,
+            } => {
+                write!(
+                    f,
+                    "over the limit of budget {budget:?}: {requested_bytes} bytes requested with {used_bytes} of {limit_bytes} in use"
+                )?;
+                match idle_bytes {
+                    0 => Ok(()),
+                    _ => write!(f, ", {idle_bytes} of them idle"),
+                }
+            }
             Self::DeviceFull {
                 requested_bytes,
                 free_bytes,
@@ -219,7 +232,9 @@ impl fmt::Display for Error {
             }
             Self::TimedOut => f.write_str("timed out while waiting"),
             Self::StaleHandle => f.write_str("stale handle: what it named is gone"),
-            Self::ForeignHandle => f.write_str("the block belongs to another allocator"),
+            Self::ForeignHandle => {
+                f.write_str("foreign handle: it belongs to another allocator or device")
+            }
             Self::UnknownAddress { address } => write!(
                 f,
                 "no live block starts at {address:#x}: it was never allocated here, or is already free"
@@ -233,7 +248,7 @@ impl fmt::Display for Error {
                 from_bytes,
             } => write!(
                 f,
-                "a copy of {from_bytes} bytes can't fill a destination of {to_bytes}"
+                "the lengths differ: the source has {from_bytes} bytes, and the destination {to_bytes}"
             ),
             Self::Capturing => {
                 f.write_str("the call is not allowed while a stream is being captured into a graph")
@@ -334,6 +349,13 @@ impl<T, E> Rejected<T, E> {
     /// Hands `value` back with `error`.
     pub const fn new(value: T, error: E) -> Self {
         Self { value, error }
+    }
+}
+
+/// Drops the value, so that `?` works.
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.error
     }
 }
 

@@ -19,8 +19,11 @@ mod budget;
 mod classes;
 mod error;
 mod heap;
+#[doc(hidden)]
+pub mod internal;
 mod mark;
 mod name;
+mod owner;
 mod placement;
 mod pool;
 mod request;
@@ -31,11 +34,10 @@ mod storage;
 mod sync;
 
 pub use backend::Backend;
-pub use bare::Bare;
 pub use block::{Block, BlockInfo, BlockState, RawBlock};
 pub use buddy::Buddy;
 #[cfg(feature = "alloc")]
-pub use budget::{Account, Waiting};
+pub use budget::Waiting;
 pub use budget::{Budget, BudgetCell, BudgetStats, Limit, Reservation};
 pub use classes::SizeClasses;
 pub use error::{BackendError, BackendErrorKind, Corruption, Error, Rejected};
@@ -44,7 +46,7 @@ pub use mark::{Mark, Progress, Timeline};
 pub use name::Name;
 pub use placement::Placement;
 pub use pool::{
-    Budgets, Counter, Leaks, LentChunk, Limits, LockedPool, Pool, Reclaim, Scope, Scoped, Stats,
+    Budgeting, Budgets, Counter, LockedPool, Pool, PoolStats, Reclaim, ScopedBlock, StatsScope,
     Survey, TagStats,
 };
 pub use request::Request;
@@ -54,6 +56,15 @@ pub use stack::{Stack, StackStats};
 pub use storage::Growing;
 pub use storage::{Fixed, Storage};
 pub use sync::{Lock, Spin, Unshared};
+
+// TEMPORARY
+#[cfg(feature = "alloc")]
+#[doc(hidden)]
+pub use budget::Account;
+#[doc(hidden)]
+pub use {
+    pool::Budgeting as Limits, pool::LentChunk, pool::PoolStats as Stats, pool::StatsScope as Scope,
+};
 
 /// 1,024 bytes.
 pub const KIB: u64 = 1 << 10;

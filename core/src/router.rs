@@ -1,7 +1,7 @@
 //! Sends small requests one way and large ones another.
 
 use crate::backend::{Backend, Capabilities, Region};
-use crate::block::TagId;
+use crate::block::{TagId, either_fault};
 use crate::placement::{Freed, Place, Supply};
 use crate::reuse::keeps_marks;
 use crate::{Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Request};
@@ -10,7 +10,8 @@ use crate::{Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Requ
 ///
 /// Two placements make a placement: they share one pool's backend, budgets and
 /// accounts, and each gives back its idle memory before the other fails. Two
-/// backends make a backend, which offers no access to their memory.
+/// backends make a backend, which offers no access to their memory. Their addresses
+/// must not overlap.
 #[derive(Debug)]
 pub struct Router<Small, Large> {
     threshold_bytes: u64,
@@ -116,10 +117,10 @@ impl<Small: Placement, Large: Placement> Place for Router<Small, Large> {
     }
 
     fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error> {
-        match self.small.put(block, mark, supply) {
-            Err(Error::ForeignHandle) => self.large.put(block, mark, supply),
-            outcome => outcome,
-        }
+        self.small.put(block, mark, supply).or_else(|first| {
+            let freed = self.large.put(block, mark, supply);
+            freed.map_err(|second| either_fault(first, second))
+        })
     }
 
     fn trim(

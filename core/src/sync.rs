@@ -4,6 +4,7 @@
 
 use core::cell::{Cell, RefCell};
 use core::marker::PhantomData;
+use core::task::Waker;
 
 /// Mutual exclusion for budgets and locked pools.
 ///
@@ -25,6 +26,14 @@ pub unsafe trait Lock {
 
     /// Runs `section` with the lock held.
     fn with<R>(&self, section: impl FnOnce() -> R) -> R;
+
+    /// Wakes one who waits for a budget that has this kind of lock.
+    ///
+    /// No budget's lock is held, but a pool's may be, if it was a pool that made room. A lock
+    /// that knows what its thread holds can put the call off, as `stowmem::StdLock` does.
+    fn wake(waker: Waker) {
+        waker.wake();
+    }
 }
 
 /// Defines a function that is `const` except under loom.

@@ -132,7 +132,10 @@ fn peaks_and_totals_count_bytes_and_blocks() {
     assert_eq!(pool.stats().idle_bytes(), pool.backend().held_bytes());
 
     pool.trim(0).unwrap();
-    assert_eq!(pool.stats().held_bytes.peak, pool.backend().peak_bytes());
+    assert_eq!(
+        pool.stats().held_bytes.peak,
+        pool.backend().peak_held_bytes()
+    );
     assert_eq!(pool.stats().given_back_bytes, pool.stats().held_bytes.total);
     let _block = pool.alloc(1).unwrap();
     pool.reset_peaks();
@@ -213,7 +216,7 @@ requested bytes            1001           3817             3817
 handed out bytes           1280           4096             4096
 blocks                        2              3                3
 held bytes                 4096           4096             4096
-pieces held                   1              1                1
+regions held                  1              1                1
 idle bytes                 2816
 given back bytes                                              0
 1 free blocks, the largest of 2816 bytes; 2816 bytes waiting on streams
@@ -225,4 +228,19 @@ untagged: 256 bytes in 1 blocks
 0x0000000000001500           2816 free after epoch 3 of timeline 1
 "#;
     assert_eq!(format!("{pool:#}"), expected);
+}
+
+#[test]
+fn a_refusal_of_held_bytes_says_how_many_are_idle() {
+    let cell = limit(2 * MIB);
+    let mut pool = Pool::with_budgets(
+        TestHeap::new(),
+        device(8 * MIB),
+        Budgets::held(cell.budget()),
+    );
+    let _kept = pool.alloc(256).unwrap();
+    assert_eq!(
+        pool.alloc(2 * MIB).unwrap_err().to_string(),
+        "over the limit of budget \"limit\": 2097152 bytes requested with 2097152 of 2097152 in use, 2096896 of them idle"
+    );
 }

@@ -102,7 +102,7 @@ for_each_placement! {
         pool.free(small).unwrap();
         let _all = pool.alloc(1024).unwrap();
         assert!(matches!(pool.alloc(1), Err(Error::OverLimit { budget, .. }) if budget == "most"));
-        assert_eq!(pool.backend().peak_bytes(), 1024);
+        assert_eq!(pool.backend().peak_held_bytes(), 1024);
     }
 
     fn a_tiny_region_is_an_error_or_stays_in_bounds(make) {
@@ -145,7 +145,7 @@ for_each_placement! {
 
     fn a_drop_waits_for_busy_memory_and_gives_everything_back(make) {
         let (sim, cell) = (device(4 * MIB), BudgetCell::<stowmem_core::Spin>::new(name!("both"), Limit::Unlimited));
-        let mut pool = Pool::with_budgets(make(), &sim, Budgets::new(Some(cell.budget()), Some(cell.budget())));
+        let mut pool = Pool::with_budgets(make(), &sim, Budgets::both(cell.budget(), cell.budget()));
         let (_leaked, block) = (pool.alloc(256).unwrap(), pool.alloc(4096).unwrap());
         sim.work(stowmem_core::backend::RawStream::DEFAULT, block.address(), 4096);
         pool.free_after(block, Mark::new(A, 1)).unwrap();
@@ -156,7 +156,7 @@ for_each_placement! {
 
     fn a_backend_failure_restores_every_count(make) {
         let cell: BudgetCell = BudgetCell::new(name!("both"), Limit::Unlimited);
-        let mut pool = Pool::with_budgets(make(), device(MIB), Budgets::new(Some(cell.budget()), Some(cell.budget())));
+        let mut pool = Pool::with_budgets(make(), device(MIB), Budgets::both(cell.budget(), cell.budget()));
         pool.backend().inject(Fault::nth(0).of(Call::Acquire));
         assert!(matches!(pool.alloc(Request::new(256).tag("lost")), Err(Error::Backend(_))));
         assert_eq!((pool.stats(), pool.tags().count()), (Default::default(), 0));

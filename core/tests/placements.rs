@@ -4,8 +4,9 @@ mod rig;
 
 use rig::{A, B, Done, Waits, device, on};
 use stowmem_core::backend::Window;
+use stowmem_core::internal::Bare;
 use stowmem_core::{
-    Bare, Buddy, Error, Fixed, KIB, Limit, MIB, Mark, Pool, Request, SizeClasses, Stack,
+    BareHeap, Buddy, Error, Fixed, Heap, KIB, Limit, MIB, Mark, Pool, Request, SizeClasses, Stack,
 };
 use stowmem_sim::{Call, Fault};
 
@@ -101,6 +102,14 @@ fn bad_settings_are_errors_at_the_first_request() {
         assert_eq!(
             Bare::new(SizeClasses::<Room>::exact().granule(align), device(MIB))
                 .alloc(9)
+                .err(),
+            bad
+        );
+        let mut heap = Pool::new(Heap::<Room>::new().granule(align), device(MIB));
+        assert_eq!(heap.alloc(9).err(), bad);
+        assert_eq!(
+            BareHeap::<Room>::with_granule(align)
+                .add_range(0, MIB)
                 .err(),
             bad
         );

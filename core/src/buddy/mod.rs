@@ -2,15 +2,15 @@
 
 mod tree;
 
-use crate::block::{Owner, TagId, Ticket};
+use crate::block::{TagId, Ticket};
+use crate::owner::Owner;
 use crate::placement::{Freed, Place, Supply};
 use crate::reuse::{
     Stamp, align_up, check_granule, order_after_all, release_at_drop, try_release, wants_room,
 };
 use crate::storage::Table;
 use crate::{
-    Block, BlockInfo, BlockState, Corruption, Error, MIB, Mark, Placement, Progress, Request,
-    Storage,
+    Block, BlockInfo, Corruption, Error, MIB, Mark, Placement, Progress, Request, Storage,
 };
 use tree::{Id, Tree, pieces};
 
@@ -34,6 +34,14 @@ pub struct Buddy<S: Storage> {
 impl<S: Storage> Default for Buddy<S> {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+impl<S: Storage> core::fmt::Debug for Buddy<S> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Buddy")
+            .field("granule", &self.granule)
+            .finish_non_exhaustive()
     }
 }
 
@@ -65,7 +73,7 @@ impl<S: Storage> Buddy<S> {
     /// Sets how much to ask the backend for at a time; 64 MiB by default. It
     /// asks for more if a request needs it, and for less if there is no room.
     #[must_use]
-    pub const fn region_size(mut self, bytes: u64) -> Self {
+    pub const fn region_bytes(mut self, bytes: u64) -> Self {
         self.region_bytes = bytes;
         self
     }
@@ -296,7 +304,7 @@ impl<S: Storage> Place for Buddy<S> {
         progress: &mut dyn Progress,
     ) -> Result<Block, Error> {
         check_granule(self.granule)?;
-        self.owner.claim();
+        self.owner.claim(&mut self.serial.0);
         // No split needs more. If there are fewer, the step that lacks one says so.
         let _ = self.tree.secure_nodes(64);
         if let Some(block) = self.take(request, size, tag) {
@@ -355,16 +363,7 @@ impl<S: Storage> Place for Buddy<S> {
                     node.tag,
                 );
             } else {
-                visit(
-                    BlockInfo {
-                        address,
-                        size,
-                        state: BlockState::Free {
-                            mark: node.stamp.mark(),
-                        },
-                    },
-                    0,
-                );
+                visit(BlockInfo::free(address, size, node.stamp.mark()), 0);
             }
         }
     }

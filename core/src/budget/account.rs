@@ -3,7 +3,7 @@
 use super::{Budget, Limit, Reservation};
 use crate::{Lock, Rejected, Spin};
 
-/// A reservation, as a budget of its own: see [`Reservation::into_account`].
+/// A reservation, as a budget of its own: see [`Account::new`].
 ///
 /// Dropping it gives back the bytes that are not drawn. Its budget goes on as a
 /// plain child with no limit, so what is drawn stays charged until it is refunded.
@@ -15,23 +15,31 @@ pub struct Account<'a, L: Lock = Spin> {
 }
 
 impl<'a, L: Lock> Reservation<'a, L> {
-    /// Makes a child of the budget that is paid for with this reservation. Charges
-    /// to it never compete with others, and their refunds go back to it alone.
-    ///
-    /// # Errors
-    /// As [`Budget::child`], with the reservation.
-    pub fn into_account(mut self, name: &str) -> Result<Account<'a, L>, Rejected<Self>> {
-        let budget = match self.budget().child(name, self.bytes) {
-            Ok(budget) => budget,
-            Err(error) => return Err(Rejected::new(self, error)),
-        };
-        let bytes = core::mem::take(&mut self.bytes);
-        budget.cell().state.with(|state| state.prepaid = bytes);
-        Ok(Account { budget, bytes })
+    #[doc(hidden)] // TEMPORARY
+    pub fn into_account(self, name: &str) -> Result<Account<'a, L>, Rejected<Self>> {
+        Account::new(self, name)
     }
 }
 
 impl<'a, L: Lock> Account<'a, L> {
+    /// Makes a child of the budget that is paid for with `reservation`. Charges
+    /// to it never compete with others, and their refunds go back to it alone.
+    ///
+    /// # Errors
+    /// As [`Budget::child`], with the reservation.
+    pub fn new(
+        mut reservation: Reservation<'a, L>,
+        name: &str,
+    ) -> Result<Self, Rejected<Reservation<'a, L>>> {
+        let budget = match reservation.budget().child(name, reservation.bytes) {
+            Ok(budget) => budget,
+            Err(error) => return Err(Rejected::new(reservation, error)),
+        };
+        let bytes = core::mem::take(&mut reservation.bytes);
+        budget.cell().state.with(|state| state.prepaid = bytes);
+        Ok(Self { budget, bytes })
+    }
+
     /// The budget that draws on it.
     pub fn budget(&self) -> &Budget<'a, L> {
         &self.budget

@@ -268,7 +268,14 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
             requested_bytes: bytes,
             used_bytes,
             limit_bytes,
+            idle_bytes: 0,
         }
+    }
+}
+
+impl<L: Lock> core::fmt::Debug for BudgetCell<'_, L> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_tuple("BudgetCell").field(&self.name).finish()
     }
 }
 

@@ -90,7 +90,7 @@ impl<L: Lock> BudgetCell<'_, L> {
     fn serve_with(&self, arrivals: Vec<(Ticket, Waiter)>) {
         let mut woken = Vec::new();
         self.let_pass(arrivals, &mut woken);
-        woken.into_iter().for_each(Waker::wake);
+        woken.into_iter().for_each(L::wake);
     }
 
     fn let_pass(&self, arrivals: Vec<(Ticket, Waiter)>, woken: &mut Vec<Waker>) {

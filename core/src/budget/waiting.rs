@@ -23,7 +23,7 @@ impl<'a, L: Lock> Budget<'a, L> {
     /// So a task that waits while it holds bytes of the same budget can wait for ever:
     /// reserve all that a step needs at once.
     ///
-    /// The waker is woken by the thread that makes room, which holds no budget's lock.
+    /// The waker is woken by the thread that makes room, through [`Lock::wake`].
     ///
     /// # Errors
     /// [`Error::OverLimit`] if `bytes` is more than a limit: at once, or at the

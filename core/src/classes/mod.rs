@@ -3,18 +3,18 @@
 //! C3. Cached bytes with no mark never pass the idle limit, unless the backend
 //!     fails to take a region back.
 
+mod check;
 mod piles;
+mod place;
+mod supply;
 
-use crate::block::{Owner, TagId, Ticket};
-use crate::placement::{Freed, Place, Supply};
-use crate::reuse::{
-    Stamp, check_granule, order_after_all, release_at_drop, try_release, wants_room,
-};
+use crate::block::{TagId, Ticket};
+use crate::owner::Owner;
+use crate::placement::Freed;
+use crate::reuse::Stamp;
 use crate::storage::Table;
-use crate::{
-    Block, BlockInfo, BlockState, Corruption, Error, Limit, Mark, Placement, Progress, Request,
-    Storage,
-};
+use crate::{Block, Error, Limit, Mark, Request, Storage};
+use core::fmt;
 use piles::{Class, Entry, Link, NONE, place_of, rehash};
 
 #[derive(Clone, Copy)]
@@ -210,107 +210,11 @@ impl<S: Storage> SizeClasses<S> {
         }
     }
 
-    /// Gives a cached entry's region back if it can, and says whether it did.
-    fn evict(
-        &mut self,
-        link: Link,
-        supply: &mut dyn Supply,
-        progress: &mut dyn Progress,
-    ) -> Result<bool, Error> {
-        let id = *self.link(link);
-        let Some(&entry) = self.entries.get(id as usize) else {
-            return Ok(false);
-        };
-        let released = try_release(supply, entry.region(), entry.stamp.mark().settled(progress))?;
-        if released {
-            self.uncache(link, id);
-            self.entries[id as usize] = Entry {
-                stamp: Stamp::UNUSED,
-                below: self.unused,
-                ..entry
-            };
-            self.unused = id;
-        }
-        Ok(released)
-    }
-
-    /// Gives back all that it can, until at most `keep_bytes` are cached.
-    fn flush(
-        &mut self,
-        keep_bytes: u64,
-        supply: &mut dyn Supply,
-        progress: &mut dyn Progress,
-    ) -> Result<(), Error> {
-        for class in 0..self.classes.len() {
-            if self.cached_bytes <= keep_bytes {
-                break;
-            }
-            let mut link = Link::Top(class);
-            while self.cached_bytes > keep_bytes && *self.link(link) != NONE {
-                if !self.evict(link, supply, progress)? {
-                    link = Link::Below(*self.link(link));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Restores C3 after entry `id` was cached, looking at a bounded number of classes.
-    fn shed(&mut self, id: u32, supply: &mut dyn Supply) -> Result<(), Error> {
-        let Entry {
-            class, region_size, ..
-        } = self.entries[id as usize];
-        // Other sizes go first, so that the cache follows a workload that changes.
-        let turns = if region_size <= self.idle_limit {
-            self.classes.len().min(256)
-        } else {
-            0
-        };
-        for _ in 0..turns {
-            self.hand = (self.hand + 1) % self.classes.len();
-            while self.hand != class as usize
-                && self.evict(Link::Top(self.hand), supply, &mut ()) == Ok(true)
-            {
-                if self.cached_bytes <= self.idle_limit {
-                    return Ok(());
-                }
-            }
-        }
-        self.evict(Link::Top(class as usize), supply, &mut ())
-            .map(drop)
-    }
-
-    /// Gets a new region, and gives its entry.
-    fn fetch(
-        &mut self,
-        request: &Request<'_>,
-        size: u64,
-        supply: &mut dyn Supply,
-    ) -> Result<u32, Error> {
-        if self.unused == NONE {
-            self.entries.ensure_room(1, "blocks")?;
-        }
-        let class = self.class_for(size)?;
-        let region = supply.acquire(
-            Request::new(size)
-                .align(request.alignment().max(self.rounding.granule))
-                .on(request.timeline()),
-        )?;
-        let entry = Entry {
-            address: region.address,
-            region_size: region.size,
-            token: region.token,
-            bytes: size,
-            stamp: Stamp::UNUSED,
-            below: NONE,
-            class,
-        };
-        let id = self.unused;
-        match self.entries.get_mut(id as usize) {
-            Some(unused) => self.unused = core::mem::replace(unused, entry).below,
-            None => return Ok(self.entries.try_push(entry, "blocks")? as u32),
-        }
-        Ok(id)
+    /// The entries that have a region: live or cached.
+    fn held(&self) -> impl Iterator<Item = &Entry> {
+        self.entries
+            .iter()
+            .filter(|entry| entry.stamp != Stamp::UNUSED)
     }
 
     fn cached(&self) -> impl Iterator<Item = &Entry> {
@@ -318,202 +222,10 @@ impl<S: Storage> SizeClasses<S> {
     }
 }
 
-impl<S: Storage> Placement for SizeClasses<S> {}
-
-impl<S: Storage> Place for SizeClasses<S> {
-    type Storage = S;
-
-    #[inline(always)]
-    fn size_for(&self, request: &Request<'_>) -> Result<u64, Error> {
-        let requested_bytes = request.rounded_size(1)?;
-        match self.rounding.round(requested_bytes) {
-            Some(size) => Ok(size),
-            None => check_granule(self.rounding.granule)
-                .and(Err(Error::SizeOverflow { requested_bytes })),
-        }
-    }
-
-    #[inline(always)]
-    fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
-        let class = place_of(&self.classes, size)?;
-        let top = &mut self.classes[class].top;
-        let (id, entry) = (*top, self.entries.get(*top as usize)?);
-        if !entry.stamp.mark().admits(request.timeline())
-            || entry.address & (request.alignment() - 1) != 0
-        {
-            return None;
-        }
-        *top = entry.below;
-        self.cached_bytes -= entry.region_size;
-        Some(self.hand_out(id, request, size, tag))
-    }
-
-    fn take_slowly(
-        &mut self,
-        request: &Request<'_>,
-        size: u64,
-        tag: TagId,
-        supply: &mut dyn Supply,
-        progress: &mut dyn Progress,
-    ) -> Result<Block, Error> {
-        check_granule(self.rounding.granule)?;
-        if self
-            .rounding
-            .per_doubling
-            .is_some_and(|(classes, _)| !classes.is_power_of_two())
-        {
-            return Err(Error::InvalidArgument(
-                "the classes per doubling must be a power of two",
-            ));
-        }
-        self.owner.claim();
-        let timeline = request.timeline();
-        let ready = self.search(request, size, |mark| {
-            mark.admits(timeline) || progress.is_finished(mark)
-        });
-        if let Some((link, id)) = ready {
-            self.uncache(link, id);
-            return Ok(self.hand_out(id, request, size, tag));
-        }
-        self.flush(self.idle_limit, supply, progress)?;
-        let mut fetched = self.fetch(request, size, supply);
-        if self.cached_bytes > 0 && fetched.as_ref().is_err_and(wants_room) {
-            self.flush(0, supply, progress)?;
-            fetched = self.fetch(request, size, supply);
-        }
-        let id = match fetched {
-            Err(error) if wants_room(&error) => {
-                let Some((link, id)) =
-                    self.search(request, size, |mark| progress.can_order_after(mark))
-                else {
-                    let busy = self.cached().next().map(|entry| entry.stamp.mark());
-                    return Err(busy.map_or(error, |mark| Error::WouldBlock { mark }));
-                };
-                order_after_all(
-                    [self.entries[id as usize].stamp.mark()].into_iter(),
-                    timeline,
-                    progress,
-                )?;
-                self.uncache(link, id);
-                id
-            }
-            fetched => fetched?,
-        };
-        Ok(self.hand_out(id, request, size, tag))
-    }
-
-    #[inline(always)]
-    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
-        self.cache(block, mark, self.idle_limit)
-    }
-
-    fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error> {
-        let freed = self
-            .cache(block, mark, u64::MAX)
-            .ok_or(block.ticket.fault(self.owner))?;
-        if self.cached_bytes > self.idle_limit {
-            // Freeing can't fail: what the backend refuses stays cached, for a trim to report.
-            let _ = self.shed(block.ticket.slot, supply);
-        }
-        Ok(freed)
-    }
-
-    fn trim(
-        &mut self,
-        target_bytes: u64,
-        supply: &mut dyn Supply,
-        progress: &mut dyn Progress,
-    ) -> Result<(), Error> {
-        let excess = supply.held_bytes().saturating_sub(target_bytes);
-        self.flush(
-            self.cached_bytes
-                .saturating_sub(excess)
-                .min(self.idle_limit),
-            supply,
-            progress,
-        )
-    }
-
-    fn release_all(&mut self, supply: &mut dyn Supply) {
-        for entry in self
-            .entries
-            .iter()
-            .filter(|entry| entry.stamp != Stamp::UNUSED)
-        {
-            let mark = if entry.stamp.is_free() {
-                entry.stamp.mark()
-            } else {
-                Mark::IDLE
-            };
-            release_at_drop(supply, entry.region(), Some(mark));
-        }
-    }
-
-    fn walk_blocks(&self, visit: &mut dyn FnMut(BlockInfo, TagId)) {
-        for &Entry {
-            address,
-            bytes,
-            stamp,
-            below,
-            ..
-        } in self.entries.iter()
-        {
-            if stamp.is_free() {
-                visit(
-                    BlockInfo {
-                        address,
-                        size: bytes,
-                        state: BlockState::Free { mark: stamp.mark() },
-                    },
-                    0,
-                );
-            } else if stamp.is_live() {
-                visit(
-                    BlockInfo::live(address, self.rounding.round(bytes).unwrap_or(bytes), bytes),
-                    below,
-                );
-            }
-        }
-    }
-
-    fn check_held(&self) -> Result<u64, Corruption> {
-        let mut piled = 0;
-        for (at, class) in self.classes.iter().enumerate() {
-            let top = self.entries.get(class.top as usize);
-            let pile = core::iter::successors(top, |entry| self.entries.get(entry.below as usize));
-            for entry in pile.take(self.entries.len() + 1) {
-                Corruption::unless(
-                    entry.stamp.is_free() && entry.class as usize == at,
-                    "C1: piles hold their own",
-                )?;
-                piled += 1;
-            }
-        }
-        for entry in self
-            .entries
-            .iter()
-            .filter(|entry| entry.stamp != Stamp::UNUSED)
-        {
-            let place = place_of(&self.classes, self.rounding.size_of(entry));
-            Corruption::unless(
-                place == Some(entry.class as usize),
-                "C2: classes can be found",
-            )?;
-        }
-        Corruption::unless(
-            piled == self.cached().count(),
-            "C1: cached blocks are in piles",
-        )?;
-        let cached: u64 = self.cached().map(|entry| entry.region_size).sum();
-        Corruption::unless(cached == self.cached_bytes, "C3: cached bytes are counted")?;
-        let held = self
-            .entries
-            .iter()
-            .filter(|entry| entry.stamp != Stamp::UNUSED);
-        Ok(held.map(|entry| entry.region_size).sum())
-    }
-
-    fn bookkeeping_bytes(&self) -> usize {
-        self.entries.bytes() + self.classes.bytes()
+impl<S: Storage> fmt::Debug for SizeClasses<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SizeClasses")
+            .field("cached_bytes", &self.cached_bytes)
+            .finish_non_exhaustive()
     }
 }

@@ -17,7 +17,7 @@ use core::ops::Range;
 /// heap.add_range(0, 1 << 20)?;
 /// let block = heap.alloc(1000)?;
 /// assert_eq!((block.address(), block.size()), (0, 1024));
-/// heap.free(block).map_err(|rejected| rejected.error)?;
+/// heap.free(block)?;
 /// # Ok::<(), stowmem_core::Error>(())
 /// ```
 pub struct BareHeap<S: Storage> {
@@ -35,13 +35,11 @@ impl<S: Storage> BareHeap<S> {
     }
 
     /// An empty heap whose sizes and addresses are multiples of `granule`.
-    ///
-    /// # Errors
-    /// The granule must be a power of two, up to 1 GiB.
-    pub fn with_granule(granule: u64) -> Result<Self, Error> {
+    /// [`BareHeap::add_range`] refuses one that is not a power of two, up to 1 GiB.
+    pub const fn with_granule(granule: u64) -> Self {
         let mut heap = Self::new();
-        heap.layout.set_granule(granule)?;
-        Ok(heap)
+        heap.layout.set_granule(granule);
+        heap
     }
 
     /// Adds the whole granules in `size` bytes at `address`. No block spans two ranges.
@@ -49,6 +47,7 @@ impl<S: Storage> BareHeap<S> {
     /// # Errors
     /// The range must hold a granule, end below 2⁶⁴ and overlap no other.
     pub fn add_range(&mut self, address: u64, size: u64) -> Result<(), Error> {
+        self.layout.open(Timeline::DEFAULT)?;
         let granule = self.layout.granule();
         let end = address.checked_add(size).ok_or(Error::SizeOverflow {
             requested_bytes: size,
@@ -65,7 +64,6 @@ impl<S: Storage> BareHeap<S> {
                 "the range overlaps one that the heap has",
             ));
         }
-        self.layout.open(Timeline::DEFAULT)?;
         self.layout.secure_nodes(2)?;
         self.fences.ensure_room(1, "ranges")?;
         let fence = self

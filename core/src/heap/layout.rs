@@ -10,8 +10,10 @@
 use super::bins::{BINS, Lane, bin_of};
 use super::links::Links;
 use super::node::{Id, Node, Word, Zone};
-use crate::block::{Owner, TagId, Ticket};
+use crate::block::{TagId, Ticket};
+use crate::owner::Owner;
 use crate::placement::Freed;
+use crate::reuse::check_granule;
 use crate::storage::Table;
 use crate::{Block, BlockInfo, BlockState, Error, Mark, Storage, Timeline};
 
@@ -23,6 +25,8 @@ pub(super) struct Layout<S: Storage> {
     lanes: S::Timelines<[Lane; 4]>,
     pub unused: Id,
     pub granule_log2: u32,
+    /// What was set, which `open` checks. `granule_log2` follows it if it is sound.
+    wanted_granule: u64,
     owner: Owner,
     serial: u64,
 }
@@ -46,20 +50,17 @@ impl<S: Storage> Layout<S> {
             lanes: Table::EMPTY,
             unused: 0,
             granule_log2: 8,
+            wanted_granule: 256,
             owner: Owner::UNSET,
             serial: 0,
         }
     }
 
-    pub const fn set_granule(&mut self, granule: u64) -> Result<(), Error> {
-        if !granule.is_power_of_two() {
-            return Err(Error::BadAlignment { align: granule });
+    pub const fn set_granule(&mut self, granule: u64) {
+        self.wanted_granule = granule;
+        if granule.is_power_of_two() && granule <= MAX_GRANULE {
+            self.granule_log2 = granule.ilog2();
         }
-        if granule > MAX_GRANULE {
-            return Err(Error::InvalidArgument("a heap's granule is at most 1 GiB"));
-        }
-        self.granule_log2 = granule.ilog2();
-        Ok(())
     }
 
     #[inline(always)]
@@ -214,8 +215,12 @@ impl<S: Storage> Layout<S> {
 
     /// Makes sure that `timeline` has lanes.
     pub fn open(&mut self, timeline: Timeline) -> Result<(), Error> {
-        self.owner.claim();
         if self.nodes.is_empty() {
+            check_granule(self.wanted_granule)?;
+            if self.wanted_granule > MAX_GRANULE {
+                return Err(Error::InvalidArgument("a heap's granule is at most 1 GiB"));
+            }
+            self.owner.claim(&mut self.serial);
             self.nodes.try_push(Node::BLANK, "blocks")?;
         }
         let missing = (timeline.index() + 1).saturating_sub(self.lanes.len());

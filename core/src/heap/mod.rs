@@ -54,7 +54,6 @@ pub struct Heap<S: Storage> {
     small_below: u64,
     segment_bytes: u64,
     slack_percent: u32,
-    use_pages: bool,
     wait_only_when_full: bool,
 }
 
@@ -78,32 +77,22 @@ impl<S: Storage> Heap<S> {
             small_below: MIB / 2,
             segment_bytes: 2 * MIB,
             slack_percent: 8,
-            use_pages: true,
             wait_only_when_full: false,
         }
     }
 
-    /// An empty heap whose sizes and addresses are multiples of `granule`, in
-    /// place of 256.
-    ///
-    /// # Errors
-    /// The granule must be a power of two, up to 1 GiB.
-    pub fn with_granule(granule: u64) -> Result<Self, Error> {
-        let mut heap = Self::new();
-        heap.layout.set_granule(granule)?;
-        Ok(heap)
-    }
-
-    /// Keeps blocks under this size apart from larger ones. The default is 512 KiB.
+    /// Sets the least size and alignment; 256 by default, and at most 1 GiB. Unless it
+    /// is a power of two, allocating is [`Error::BadAlignment`].
     #[must_use]
-    pub const fn small_below(mut self, bytes: u64) -> Self {
-        self.small_below = bytes;
+    pub const fn granule(mut self, bytes: u64) -> Self {
+        self.layout.set_granule(bytes);
         self
     }
 
-    /// The size of the segments that smaller blocks share. The default is 2 MiB.
+    /// Sets the size of the segments that smaller blocks share, on a backend with no
+    /// pages; 2 MiB by default.
     #[must_use]
-    pub const fn segment_bytes(mut self, bytes: u64) -> Self {
+    pub const fn region_bytes(mut self, bytes: u64) -> Self {
         self.segment_bytes = bytes;
         self
     }
@@ -113,14 +102,6 @@ impl<S: Storage> Heap<S> {
     #[must_use]
     pub const fn slack_percent(mut self, percent: u32) -> Self {
         self.slack_percent = percent;
-        self
-    }
-
-    /// Whether to use the backend's pages if it has them, as by default, or
-    /// always to grow by segments.
-    #[must_use]
-    pub const fn use_pages(mut self, yes: bool) -> Self {
-        self.use_pages = yes;
         self
     }
 
@@ -145,7 +126,7 @@ impl<S: Storage> Heap<S> {
 
     /// The backend's page size, if this heap is to use pages.
     fn page_size(&self, supply: &dyn Supply) -> Option<u64> {
-        let pages = supply.backend().pages().filter(|_| self.use_pages)?;
+        let pages = supply.backend().pages()?;
         Some(pages.page_size()).filter(|&size| size >= self.layout.granule())
     }
 
@@ -161,6 +142,13 @@ impl<S: Storage> Heap<S> {
             },
             page_size: self.page_size(supply).unwrap_or(1),
         }
+    }
+}
+
+impl<S: Storage> crate::internal::HeapTuning for Heap<S> {
+    fn small_below(mut self, bytes: u64) -> Self {
+        self.small_below = bytes;
+        self
     }
 }
 

@@ -160,7 +160,7 @@ impl<S: Storage> Heap<S> {
     }
 
     /// What sizes and addresses are multiples of.
-    pub(crate) fn granule(&self) -> u64 {
+    pub(crate) fn granule_bytes(&self) -> u64 {
         self.layout.granule()
     }
 
@@ -175,7 +175,12 @@ impl<S: Storage> Heap<S> {
         progress: &mut dyn Progress,
     ) -> Result<(), Error> {
         let request = Request::new(requested_bytes).on(mark.timeline());
-        let want = self.want(&request, request.rounded_size(self.granule())?, 0, supply);
+        let want = self.want(
+            &request,
+            request.rounded_size(self.granule_bytes())?,
+            0,
+            supply,
+        );
         let growth = self.layout.growth(block, &want, progress)?;
         if !growth.is_empty() {
             let extra = Want {

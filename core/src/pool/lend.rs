@@ -5,10 +5,10 @@
 
 #![allow(unsafe_code, reason = "the borrower promises to have unmapped a chunk")]
 
-use super::limits::{charged, refund};
-use super::{Limits, Pool, Source};
+use super::budgeting::{charged, refund};
+use super::{Budgeting, Identity, Pool, Source};
 use crate::backend::Chunk;
-use crate::block::{Owner, TagId};
+use crate::block::TagId;
 use crate::placement::{Freed, Supply};
 use crate::{Backend, BlockState, Error, Placement, Progress, Rejected, Request};
 
@@ -18,7 +18,7 @@ use crate::{Backend, BlockState, Error, Placement, Progress, Rejected, Request};
 pub struct LentChunk {
     chunk: Chunk,
     tag: TagId,
-    owner: Owner,
+    lender: Identity,
 }
 
 impl LentChunk {
@@ -28,7 +28,7 @@ impl LentChunk {
     }
 }
 
-impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     /// Gives idle memory back until `bytes` more can be held, so that a caller
     /// who needs several chunks learns of a shortage before taking any.
     ///
@@ -77,7 +77,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         let tagging = self.tags.prepare(request.tag_name())?;
         self.make_room(size, progress)?;
         let chunk = loop {
-            let budget = self.limits.on_handed_out();
+            let budget = self.budgets.on_handed_out();
             match charged(budget, size, || (source!(self)).create_chunk(size)) {
                 // Others use the device too, so it can be full sooner than its capacity says.
                 Err(full @ Error::DeviceFull { .. }) => {
@@ -90,14 +90,13 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
                 outcome => break outcome?,
             }
         };
-        self.owner.claim();
         self.tags.commit(tagging);
         self.note_out(size, size, 0, tagging.id);
         self.accounts.lent[usize::from(tagging.id != 0)] += size;
         Ok(LentChunk {
             chunk,
             tag: tagging.id,
-            owner: self.owner,
+            lender: self.claim_identity(),
         })
     }
 
@@ -108,8 +107,12 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     ///
     /// # Errors
     /// [`Error::ForeignHandle`] or the backend's, with the chunk.
+    #[allow(
+        clippy::result_large_err,
+        reason = "there may be no allocator to box it on"
+    )]
     pub unsafe fn return_chunk(&mut self, lent: LentChunk) -> Result<(), Rejected<LentChunk>> {
-        let outcome = if lent.owner == self.owner {
+        let outcome = if lent.lender == self.identity {
             (source!(self)).destroy_chunk(lent.chunk)
         } else {
             Err(Error::ForeignHandle)
@@ -124,7 +127,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         };
         self.note_back(freed, size, 0);
         self.accounts.lent[usize::from(tag != 0)] -= size;
-        refund(self.limits.on_handed_out(), size);
+        refund(self.budgets.on_handed_out(), size);
         Ok(())
     }
 

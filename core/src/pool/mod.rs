@@ -8,51 +8,55 @@
 /// The pool's [`Source`], borrowing only the fields that it needs.
 macro_rules! source {
     ($pool:ident) => {
-        &mut Source::new(&$pool.backend, &$pool.limits, &mut $pool.accounts)
+        &mut Source::new(&$pool.backend, &$pool.budgets, &mut $pool.accounts)
     };
 }
 
+mod budgeting;
 mod gauge;
 mod lend;
-mod limits;
 mod locked;
 mod report;
 mod reshape;
 mod source;
 mod tags;
 
+pub use budgeting::{Budgeting, Budgets};
 pub use gauge::Counter;
 pub use lend::LentChunk;
-pub use limits::{Budgets, Limits};
-pub use locked::{LockedPool, Reclaim, Scoped};
-pub use report::{Leaks, Scope, Stats, Survey};
+pub use locked::{LockedPool, Reclaim, ScopedBlock};
+pub use report::{PoolStats, StatsScope, Survey};
 pub use tags::TagStats;
 
-use crate::block::{Owner, TagId};
+use crate::block::TagId;
+use crate::owner::Owner;
 use crate::placement::{Freed, Supply};
 use crate::reuse::keeps_marks;
 use crate::{
     Backend, Block, BlockState, Error, Lock, Mark, Placement, Progress, Rejected, Request,
     Reservation,
 };
+use budgeting::{charged, refund};
 use core::cell::RefCell;
-use limits::{charged, refund};
 use source::SharedProgress;
 pub(crate) use source::{Accounts, Source};
 use tags::Tags;
+
+/// What tells a pool's scopes and chunks from another's: its number, and its lap's first serial.
+type Identity = (Owner, u64);
 
 /// Hands out blocks of a [`Backend`]'s memory, where its [`Placement`] says.
 ///
 /// Dropping it gives all its memory back, handed out or not. If freed blocks
 /// still carry marks and the backend has streams, it waits for the device first,
 /// unless the backend is a pool that can take the marks over.
-pub struct Pool<P: Placement, B: Backend, C: Limits = ()> {
+pub struct Pool<P: Placement, B: Backend, C: Budgeting = ()> {
     placement: P,
     accounts: Accounts,
     tags: Tags<P::Storage>,
     backend: B,
-    limits: C,
-    owner: Owner,
+    budgets: C,
+    identity: Identity,
     open_scopes: u64,
 }
 
@@ -63,7 +67,7 @@ impl<P: Placement, B: Backend> Pool<P, B> {
     }
 }
 
-impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     /// A pool that charges [`Budgets`].
     pub const fn with_budgets(placement: P, backend: B, budgets: C) -> Self {
         Self {
@@ -71,8 +75,8 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
             accounts: Accounts::ZERO,
             tags: Tags::EMPTY,
             backend,
-            limits: budgets,
-            owner: Owner::UNSET,
+            budgets,
+            identity: (Owner::UNSET, 0),
             open_scopes: 0,
         }
     }
@@ -132,7 +136,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
             Some(name) => self.tags.find(name)?,
         };
         let (placement, request) = (&mut self.placement, request.rebuilt());
-        let block = match self.limits.on_handed_out() {
+        let block = match self.budgets.on_handed_out() {
             None => placement.take(&request, size, tag),
             Some(budget) => budget.cell().charge_if(
                 size,
@@ -185,12 +189,18 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
                 capacity_bytes,
             });
         }
-        charged(self.limits.on_handed_out(), charge, || {
+        charged(self.budgets.on_handed_out(), charge, || {
             let progress = RefCell::new(progress);
             let source = source!(self);
             source.progress = Some(SharedProgress(&progress));
-            serve(&mut self.placement, source, &mut SharedProgress(&progress))
+            let served = serve(&mut self.placement, source, &mut SharedProgress(&progress));
+            served.map_err(|error| self.accounts.explain(error))
         })
+    }
+
+    fn claim_identity(&mut self) -> Identity {
+        self.identity.0.claim(&mut self.identity.1);
+        self.identity
     }
 
     fn capacity(&self) -> Option<u64> {
@@ -233,7 +243,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     ) -> Result<R, Error> {
         let block = self.alloc(request)?;
         let outcome = work(self, &block);
-        self.free(block).map_err(|rejected| rejected.error)?;
+        self.free(block)?;
         Ok(outcome)
     }
 
@@ -257,7 +267,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     #[inline(always)]
     pub fn free_after(&mut self, block: Block, mark: Mark) -> Result<(), Rejected<Block>> {
         let size = self.take_back(block, mark)?;
-        refund(self.limits.on_handed_out(), size);
+        refund(self.budgets.on_handed_out(), size);
         Ok(())
     }
 
@@ -350,8 +360,8 @@ impl<P: Placement, B: Backend, L: Lock> Pool<P, B, Budgets<'_, L>> {
     }
 
     fn accept(&self, reservation: &Reservation<'_, L>) -> Result<(), Error> {
-        use limits::Charges;
-        if self.limits.on_handed_out() == Some(reservation.budget()) {
+        use budgeting::Charges;
+        if self.budgets.on_handed_out() == Some(reservation.budget()) {
             return Ok(());
         }
         Err(Error::InvalidArgument(
@@ -360,15 +370,15 @@ impl<P: Placement, B: Backend, L: Lock> Pool<P, B, Budgets<'_, L>> {
     }
 }
 
-impl<P: Placement, B: Backend, C: Limits> Drop for Pool<P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> Drop for Pool<P, B, C> {
     fn drop(&mut self) {
         dismantle(&mut self.placement, source!(self));
         refund(
-            self.limits.on_handed_out(),
+            self.budgets.on_handed_out(),
             self.accounts.handed_out.current(),
         );
         // What the backend refused is no longer this pool's to answer for.
-        refund(self.limits.on_held(), self.accounts.held.current());
+        refund(self.budgets.on_held(), self.accounts.held.current());
     }
 }
 

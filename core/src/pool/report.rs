@@ -1,15 +1,14 @@
 //! What a pool says about itself.
 
 use super::gauge::Start;
-use super::{Counter, Limits, Pool, TagStats};
-use crate::block::Owner;
+use super::{Budgeting, Counter, Identity, Pool, TagStats};
 use crate::{Backend, BlockInfo, BlockState, Corruption, Error, Placement, Progress, Rejected};
 use core::fmt;
 
 /// A pool's accounts. Reading them takes constant time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Stats {
+pub struct PoolStats {
     /// The bytes that callers asked for.
     pub requested_bytes: Counter,
     /// The bytes that they got: those asked for, rounded up.
@@ -19,12 +18,12 @@ pub struct Stats {
     /// The bytes held from the backend.
     pub held_bytes: Counter,
     /// The regions and chunks held from the backend.
-    pub pieces: Counter,
+    pub regions: Counter,
     /// All the bytes that the pool ever gave back to the backend.
     pub given_back_bytes: u64,
 }
 
-impl Stats {
+impl PoolStats {
     /// The bytes held and not handed out, those waiting on streams included.
     pub const fn idle_bytes(&self) -> u64 {
         (self.held_bytes.current).saturating_sub(self.handed_out_bytes.current)
@@ -36,21 +35,20 @@ impl Stats {
             handed_out_bytes,
             blocks,
             held_bytes,
-            pieces,
+            regions,
         ] = counters;
         Self {
             requested_bytes,
             handed_out_bytes,
             blocks,
             held_bytes,
-            pieces,
+            regions,
             given_back_bytes,
         }
     }
 }
 
-/// The figures that take a walk of every block. In a paged heap, free blocks
-/// are addresses, which may lack backing.
+/// The figures that take a walk of every block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Survey {
@@ -65,21 +63,21 @@ pub struct Survey {
 /// A span of time with its own peaks and totals: see [`Pool::begin_scope`].
 #[derive(Debug)]
 #[must_use = "the scopes around this one can't end until it does"]
-pub struct Scope {
-    owner: Owner,
+pub struct StatsScope {
+    pool: Identity,
     depth: u64,
     starts: [Start; 5],
 }
 
 /// Prints the blocks that are still handed out, by tag: see [`Pool::leaks`].
-pub struct Leaks<'p, P: Placement, B: Backend, C: Limits>(&'p Pool<P, B, C>);
+struct Leaks<'p, P: Placement, B: Backend, C: Budgeting>(&'p Pool<P, B, C>);
 
-impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     /// The accounts.
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&self) -> PoolStats {
         let a = &self.accounts;
-        let gauges = [&a.requested, &a.handed_out, &a.blocks, &a.held, &a.pieces];
-        Stats::of(gauges.map(|gauge| gauge.read()), a.held.fallen())
+        let gauges = [&a.requested, &a.handed_out, &a.blocks, &a.held, &a.regions];
+        PoolStats::of(gauges.map(|gauge| gauge.read()), a.held.fallen())
     }
 
     /// Lowers every peak, those of tags too, to the current value. Open scopes keep theirs.
@@ -91,11 +89,10 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     }
 
     /// Starts to measure peaks and totals afresh, without disturbing [`Pool::stats`]. Scopes nest.
-    pub fn begin_scope(&mut self) -> Scope {
-        self.owner.claim();
+    pub fn begin_scope(&mut self) -> StatsScope {
         self.open_scopes += 1;
-        Scope {
-            owner: self.owner,
+        StatsScope {
+            pool: self.claim_identity(),
             depth: self.open_scopes,
             starts: self.accounts.gauges().map(|gauge| gauge.begin_scope()),
         }
@@ -110,15 +107,15 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         clippy::result_large_err,
         reason = "there may be no allocator to box it on"
     )]
-    pub fn end_scope(&mut self, scope: Scope) -> Result<Stats, Rejected<Scope>> {
-        if (scope.owner, scope.depth) != (self.owner, self.open_scopes) {
+    pub fn end_scope(&mut self, scope: StatsScope) -> Result<PoolStats, Rejected<StatsScope>> {
+        if (scope.pool, scope.depth) != (self.identity, self.open_scopes) {
             let error = Error::InvalidArgument("the scope is not this pool's innermost");
             return Err(Rejected::new(scope, error));
         }
         self.open_scopes -= 1;
         let gauges = self.accounts.gauges();
         let counters = core::array::from_fn(|at| gauges[at].end_scope(scope.starts[at]));
-        Ok(Stats::of(counters, self.accounts.held.fallen()))
+        Ok(PoolStats::of(counters, self.accounts.held.fallen()))
     }
 
     /// The accounts of each tag, in order of name.
@@ -127,7 +124,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     }
 
     /// What is still handed out, to print. It prints nothing if there is none.
-    pub fn leaks(&self) -> Leaks<'_, P, B, C> {
+    pub fn leaks(&self) -> impl fmt::Display {
         Leaks(self)
     }
 
@@ -185,8 +182,8 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
         let by_tag: u64 = self.tags().map(|tag| tag.handed_out_bytes.current).sum();
         Corruption::unless(tagged == by_tag, "P1: tagged bytes")?;
         let budgets = [
-            (self.limits.on_held(), held),
-            (self.limits.on_handed_out(), live[1]),
+            (self.budgets.on_held(), held),
+            (self.budgets.on_handed_out(), live[1]),
         ];
         let covered = (budgets.iter())
             .all(|(budget, bytes)| budget.is_none_or(|budget| budget.used_bytes() >= *bytes));
@@ -194,7 +191,7 @@ impl<P: Placement, B: Backend, C: Limits> Pool<P, B, C> {
     }
 }
 
-impl fmt::Display for Stats {
+impl fmt::Display for PoolStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
@@ -213,7 +210,7 @@ impl fmt::Display for Stats {
             ("handed out bytes", self.handed_out_bytes),
             ("blocks", self.blocks),
             ("held bytes", self.held_bytes),
-            ("pieces held", self.pieces),
+            ("regions held", self.regions),
         ] {
             writeln!(f, "{label:16} {current:14} {peak:14} {total:16}")?;
         }
@@ -247,7 +244,7 @@ impl fmt::Display for TagStats {
     }
 }
 
-impl<P: Placement, B: Backend, C: Limits> fmt::Display for Leaks<'_, P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> fmt::Display for Leaks<'_, P, B, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let stats = self.0.stats();
         let (mut bytes, mut blocks) = (stats.handed_out_bytes.current, stats.blocks.current);
@@ -264,10 +261,10 @@ impl<P: Placement, B: Backend, C: Limits> fmt::Display for Leaks<'_, P, B, C> {
 }
 
 /// Prints the accounts and what is handed out. `{:#}` adds a line for each block.
-impl<P: Placement, B: Backend, C: Limits> fmt::Display for Pool<P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> fmt::Display for Pool<P, B, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n{}", self.stats(), self.survey(&mut ()))?;
-        for budget in [self.limits.on_held(), self.limits.on_handed_out()]
+        for budget in [self.budgets.on_held(), self.budgets.on_handed_out()]
             .iter()
             .flatten()
         {
@@ -281,7 +278,7 @@ impl<P: Placement, B: Backend, C: Limits> fmt::Display for Pool<P, B, C> {
     }
 }
 
-impl<P: Placement, B: Backend, C: Limits> fmt::Debug for Pool<P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> fmt::Debug for Pool<P, B, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Pool").field(&self.stats()).finish()
     }

@@ -1,11 +1,11 @@
 //! What only a pool over a heap can do: groups, partial frees and resizing in place.
 
-use super::limits::refund;
-use super::{Limits, Pool};
+use super::budgeting::refund;
+use super::{Budgeting, Pool};
 use crate::{Backend, Block, Error, Heap, Mark, Progress, Rejected, Request, Storage};
 use core::ops::Range;
 
-impl<S: Storage, B: Backend, C: Limits> Pool<Heap<S>, B, C> {
+impl<S: Storage, B: Backend, C: Budgeting> Pool<Heap<S>, B, C> {
     /// Allocates adjacent blocks of the given sizes, all or none, and passes them
     /// to `each` in order. Each has the request's alignment and tag, and
     /// is freed on its own. The request's own size is ignored. They are for use on
@@ -21,7 +21,7 @@ impl<S: Storage, B: Backend, C: Limits> Pool<Heap<S>, B, C> {
         progress: &mut dyn Progress,
         each: impl FnMut(Block),
     ) -> Result<(), Error> {
-        let step = request.alignment().max(self.placement.granule());
+        let step = request.alignment().max(self.placement.granule_bytes());
         let total = sizes.iter().try_fold(0u64, |total, &size| {
             let padded = request.with_size(size).rounded_size(step)?;
             total.checked_add(padded).ok_or(Error::SizeOverflow {
@@ -136,6 +136,6 @@ impl<S: Storage, B: Backend, C: Limits> Pool<Heap<S>, B, C> {
             lost.2,
         );
         self.note_out(gained.0, gained.1, gained.2, tag);
-        refund(self.limits.on_handed_out(), lost.1);
+        refund(self.budgets.on_handed_out(), lost.1);
     }
 }

@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code, reason = "memory goes back to the backend here")]
 
+use super::budgeting::{Budgeting, charged, refund};
 use super::gauge::Gauge;
-use super::limits::{Limits, charged, refund};
 use crate::backend::{Backend, Chunk, Pages, Region};
 use crate::placement::Supply;
 use crate::{Budget, Error, Mark, Progress, Request};
@@ -16,7 +16,7 @@ pub(crate) struct Accounts {
     pub blocks: Gauge,
     pub held: Gauge,
     /// Regions and chunks.
-    pub pieces: Gauge,
+    pub regions: Gauge,
     /// Covers the marks of the regions that the last request acquired.
     pub inherited: Mark,
     /// The bytes of lent chunks: untagged, then tagged.
@@ -29,10 +29,27 @@ impl Accounts {
         handed_out: Gauge::ZERO,
         blocks: Gauge::ZERO,
         held: Gauge::ZERO,
-        pieces: Gauge::ZERO,
+        regions: Gauge::ZERO,
         inherited: Mark::IDLE,
         lent: [0; 2],
     };
+
+    /// Adds to the refusal of a budget on held bytes how many of the pool's are idle.
+    pub fn explain(&self, mut error: Error) -> Error {
+        if let Error::OverLimit {
+            idle_bytes,
+            used_bytes,
+            ..
+        } = &mut error
+        {
+            let idle = self
+                .held
+                .current()
+                .saturating_sub(self.handed_out.current());
+            *idle_bytes = idle_bytes.saturating_add(idle).min(*used_bytes);
+        }
+        error
+    }
 
     pub fn gauges(&mut self) -> [&mut Gauge; 5] {
         [
@@ -40,7 +57,7 @@ impl Accounts {
             &mut self.handed_out,
             &mut self.blocks,
             &mut self.held,
-            &mut self.pieces,
+            &mut self.regions,
         ]
     }
 }
@@ -48,7 +65,7 @@ impl Accounts {
 /// Lends a placement the parts of its pool that it may use.
 pub(crate) struct Source<'p, B, C> {
     backend: &'p B,
-    limits: &'p C,
+    budgets: &'p C,
     accounts: &'p mut Accounts,
     pub progress: Option<SharedProgress<'p>>,
 }
@@ -71,12 +88,12 @@ impl Progress for SharedProgress<'_> {
     }
 }
 
-impl<'p, B: Backend, C: Limits> Source<'p, B, C> {
+impl<'p, B: Backend, C: Budgeting> Source<'p, B, C> {
     #[inline(always)]
-    pub fn new(backend: &'p B, limits: &'p C, accounts: &'p mut Accounts) -> Self {
+    pub fn new(backend: &'p B, budgets: &'p C, accounts: &'p mut Accounts) -> Self {
         Self {
             backend,
-            limits,
+            budgets,
             accounts,
             progress: None,
         }
@@ -88,17 +105,17 @@ impl<'p, B: Backend, C: Limits> Source<'p, B, C> {
 
     fn note_got(&mut self, size: u64) {
         self.accounts.held.rise(size);
-        self.accounts.pieces.rise(1);
+        self.accounts.regions.rise(1);
     }
 
     fn note_returned(&mut self, size: u64) {
         self.accounts.held.fall(size);
-        self.accounts.pieces.fall(1);
-        refund(self.limits.on_held(), size);
+        self.accounts.regions.fall(1);
+        refund(self.budgets.on_held(), size);
     }
 }
 
-impl<B: Backend, C: Limits> Supply for Source<'_, B, C> {
+impl<B: Backend, C: Budgeting> Supply for Source<'_, B, C> {
     fn backend(&self) -> &dyn Backend {
         self.backend
     }
@@ -108,13 +125,13 @@ impl<B: Backend, C: Limits> Supply for Source<'_, B, C> {
     }
 
     fn headroom_bytes(&self) -> u64 {
-        (self.limits.on_held()).map_or(u64::MAX, Budget::headroom_bytes)
+        (self.budgets.on_held()).map_or(u64::MAX, Budget::headroom_bytes)
     }
 
     fn refusal(&self, bytes: u64) -> Option<Error> {
         // Asking only when there is no headroom keeps the probe from taking anyone's share.
         let budget = self
-            .limits
+            .budgets
             .on_held()
             .filter(|budget| bytes > budget.headroom_bytes())?;
         budget.reserve(bytes).err()
@@ -129,7 +146,7 @@ impl<B: Backend, C: Limits> Supply for Source<'_, B, C> {
     }
 
     fn acquire(&mut self, request: Request<'_>) -> Result<Region, Error> {
-        let budget = self.limits.on_held();
+        let budget = self.budgets.on_held();
         let expected = request.rounded_size(self.backend.granularity())?;
         let region = charged(budget, expected, || {
             let region = match self.progress {
@@ -160,7 +177,7 @@ impl<B: Backend, C: Limits> Supply for Source<'_, B, C> {
     }
 
     fn create_chunk(&mut self, size: u64) -> Result<Chunk, Error> {
-        let chunk = charged(self.limits.on_held(), size, || self.pages()?.create(size))?;
+        let chunk = charged(self.budgets.on_held(), size, || self.pages()?.create(size))?;
         self.note_got(size);
         Ok(chunk)
     }

@@ -93,7 +93,7 @@ fn run() -> Result<(), Error> {
     while MEMORY.stats().blocks.current > 1 {
         cortex_m::asm::wfi();
     }
-    MEMORY.free(weights).map_err(|rejected| rejected.error)?;
+    MEMORY.free(weights)?;
 
     let budget = BUDGET.budget().stats();
     assert!(budget.used_bytes == 0 && budget.peak_bytes <= LIMIT_BYTES);

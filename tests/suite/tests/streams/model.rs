@@ -183,7 +183,10 @@ impl World {
             .flat_map(|(stack, classes)| [stack.stats(), classes.stats()]);
         let own = (lens.len() as u64, lens.iter().sum());
         let expected = pools.fold(own, |(count, bytes): (u64, u64), pool| {
-            (count + pool.pieces.current, bytes + pool.held_bytes.current)
+            (
+                count + pool.regions.current,
+                bytes + pool.held_bytes.current,
+            )
         });
         let stats = self.device.stats();
         assert_eq!((stats.buffers, stats.requested_bytes), expected);

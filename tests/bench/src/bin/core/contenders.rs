@@ -5,9 +5,10 @@ use buddy_system_allocator::FrameAllocator;
 use std::hint::black_box;
 use std::ops::Range;
 use stowmem_core::backend::Window;
+use stowmem_core::internal::{Bare, HeapTuning};
 use stowmem_core::{
-    Backend, Bare, BareHeap, Block, Buddy, Budget, Budgets, Growing, Heap, Limits, Lock,
-    LockedPool, Placement, Pool, SizeClasses, Spin, Stack, Unshared,
+    Backend, BareHeap, Block, Buddy, Budget, Budgeting, Budgets, Growing, Heap, Lock, LockedPool,
+    Placement, Pool, SizeClasses, Spin, Stack, Unshared,
 };
 
 trait Allocator {
@@ -47,7 +48,7 @@ macro_rules! ours {
 ours! {
     [] BareHeap<Growing>;
     [P: Placement, B: Backend] Bare<P, B>;
-    [P: Placement, C: Limits] Pool<P, Window, C>;
+    [P: Placement, C: Budgeting] Pool<P, Window, C>;
 }
 
 impl Allocator for xalloc::SysTlsf<u64> {

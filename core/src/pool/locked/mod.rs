@@ -8,9 +8,15 @@
     reason = "a locked pool is a backend, and lends its own to the pool inside"
 )]
 
-use super::{Budgets, Limits, Pool, Scope, Stats, Survey, TagStats};
-use crate::backend::{Backend, Capabilities, Copies, Graphs, HostAccess, Lent, Region, Streams};
-use crate::block::{Owner, Ticket};
+mod backend;
+mod reclaim;
+mod scoped;
+
+pub use reclaim::Reclaim;
+pub use scoped::ScopedBlock;
+
+use super::{Budgeting, Budgets, Pool, PoolStats, StatsScope, Survey, TagStats};
+use crate::backend::{Backend, Lent};
 use crate::storage::{Table, Tables};
 use crate::sync::{Guarded, const_unless_loom};
 use crate::{
@@ -25,7 +31,8 @@ use core::ops::Range;
 ///
 /// It is also a [`Backend`] that keeps marks, so other pools can draw on it. Its
 /// methods are those of [`Pool`], and run their callbacks under the lock: a
-/// callback must not call this pool.
+/// callback must not call this pool. Nor must the wakers of those who wait for its
+/// budgets, unless the lock holds them back: see [`Lock::wake`].
 ///
 /// ```
 /// use stowmem_core::backend::Window;
@@ -39,19 +46,19 @@ use core::ops::Range;
 /// assert_eq!(HEAP.stats().handed_out_bytes.current, 4 * MIB);
 /// # Ok::<(), stowmem_core::Error>(())
 /// ```
-pub struct LockedPool<P: Placement, B: Backend, C: Limits = (), L: Lock = Spin> {
+pub struct LockedPool<P: Placement, B: Backend, C: Budgeting = (), L: Lock = Spin> {
     inner: Guarded<L, Inner<P, B, C>>,
     // Outside the lock, so that its streams and copies can be lent to callers.
     backend: B,
 }
 
-struct Inner<P: Placement, B: Backend, C: Limits> {
+struct Inner<P: Placement, B: Backend, C: Budgeting> {
     pool: ManuallyDrop<Pool<P, Lent<B>, C>>,
     latest: <P::Storage as Tables>::Timelines<Mark>,
     ever_marked: bool,
 }
 
-impl<P: Placement, B: Backend, C: Limits> Inner<P, B, C> {
+impl<P: Placement, B: Backend, C: Budgeting> Inner<P, B, C> {
     #[inline]
     fn note(&mut self, mark: Mark) {
         if !mark.is_idle() {
@@ -83,25 +90,6 @@ impl<P: Placement, B: Backend, C: Limits> Inner<P, B, C> {
     }
 }
 
-/// A holder of idle memory that can be asked to give it back: see
-/// [`LockedPool::alloc_reclaiming`]. Locked pools and closures are such holders.
-pub trait Reclaim {
-    /// Gives back what it can, and says how many bytes that was.
-    fn reclaim(&self, progress: &mut dyn Progress) -> u64;
-}
-
-impl<F: Fn() -> u64> Reclaim for F {
-    fn reclaim(&self, _: &mut dyn Progress) -> u64 {
-        self()
-    }
-}
-
-impl<P: Placement, B: Backend, C: Limits, L: Lock> Reclaim for LockedPool<P, B, C, L> {
-    fn reclaim(&self, progress: &mut dyn Progress) -> u64 {
-        self.trim_with(0, progress).unwrap_or(0)
-    }
-}
-
 impl<P: Placement, B: Backend, L: Lock> LockedPool<P, B, (), L> {
     const_unless_loom! {
         /// As [`Pool::new`].
@@ -115,7 +103,7 @@ impl<P: Placement, B: Backend, L: Lock> LockedPool<P, B, (), L> {
     clippy::missing_errors_doc,
     reason = "each method names the one that it wraps"
 )]
-impl<P: Placement, B: Backend, C: Limits, L: Lock> LockedPool<P, B, C, L> {
+impl<P: Placement, B: Backend, C: Budgeting, L: Lock> LockedPool<P, B, C, L> {
     const_unless_loom! {
         /// As [`Pool::with_budgets`].
         pub fn with_budgets(placement: P, backend: B, budgets: C) -> Self {
@@ -169,38 +157,6 @@ impl<P: Placement, B: Backend, C: Limits, L: Lock> LockedPool<P, B, C, L> {
         self.pool(|pool| pool.alloc_with(request, progress))
     }
 
-    /// As [`Pool::alloc_with`], but on a shortage it asks `holders` for their
-    /// idle memory, each at most once and with no lock held, until the request fits.
-    ///
-    /// A parent names its children here, and a child its siblings.
-    pub fn alloc_reclaiming<'r>(
-        &self,
-        request: impl Into<Request<'r>>,
-        progress: &mut dyn Progress,
-        holders: &[&dyn Reclaim],
-    ) -> Result<Block, Error> {
-        let request = request.into();
-        let mut outcome = self.alloc_with(request, progress);
-        for holder in holders {
-            if outcome.as_ref().is_err_and(Error::is_shortage) && holder.reclaim(progress) > 0 {
-                outcome = self.alloc_with(request, progress);
-            }
-        }
-        outcome
-    }
-
-    /// Allocates a block that is freed when its guard is dropped.
-    pub fn scoped<'r>(
-        &self,
-        request: impl Into<Request<'r>>,
-    ) -> Result<Scoped<'_, P, B, C, L>, Error> {
-        Ok(Scoped {
-            block: self.alloc(request)?,
-            pool: self,
-            mark: Mark::IDLE,
-        })
-    }
-
     /// As [`Pool::free`].
     #[inline]
     pub fn free(&self, block: Block) -> Result<(), Rejected<Block>> {
@@ -224,7 +180,7 @@ impl<P: Placement, B: Backend, C: Limits, L: Lock> LockedPool<P, B, C, L> {
     }
 
     /// As [`Pool::stats`].
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&self) -> PoolStats {
         self.pool(|pool| pool.stats())
     }
 
@@ -234,7 +190,7 @@ impl<P: Placement, B: Backend, C: Limits, L: Lock> LockedPool<P, B, C, L> {
     }
 
     /// As [`Pool::begin_scope`].
-    pub fn begin_scope(&self) -> Scope {
+    pub fn begin_scope(&self) -> StatsScope {
         self.pool(Pool::begin_scope)
     }
 
@@ -243,7 +199,7 @@ impl<P: Placement, B: Backend, C: Limits, L: Lock> LockedPool<P, B, C, L> {
         clippy::result_large_err,
         reason = "there may be no allocator to box it on"
     )]
-    pub fn end_scope(&self, scope: Scope) -> Result<Stats, Rejected<Scope>> {
+    pub fn end_scope(&self, scope: StatsScope) -> Result<PoolStats, Rejected<StatsScope>> {
         self.pool(|pool| pool.end_scope(scope))
     }
 
@@ -298,7 +254,7 @@ impl<P: Placement, B: Backend, M: Lock, L: Lock> LockedPool<P, B, Budgets<'_, M>
     }
 }
 
-impl<S: Storage, B: Backend, C: Limits, L: Lock> LockedPool<Heap<S>, B, C, L> {
+impl<S: Storage, B: Backend, C: Budgeting, L: Lock> LockedPool<Heap<S>, B, C, L> {
     /// As [`Pool::alloc_group`].
     pub fn alloc_group(
         &self,
@@ -336,116 +292,7 @@ impl<S: Storage, B: Backend, C: Limits, L: Lock> LockedPool<Heap<S>, B, C, L> {
     }
 }
 
-/// A wait that this pool ordered would not be covered by any mark that it could pass on.
-struct NoOrdering<'p>(&'p mut dyn Progress);
-
-impl Progress for NoOrdering<'_> {
-    fn is_finished(&mut self, mark: Mark) -> bool {
-        self.0.is_finished(mark)
-    }
-}
-
-// SAFETY: a region is a live block of the backend's memory, whose handle nobody
-// else ever sees. By K2 its mark covers the work that may still use it.
-unsafe impl<P: Placement, B: Backend, C: Limits, L: Lock> Backend for LockedPool<P, B, C, L> {
-    fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
-        self.acquire_with(request, &mut ())
-    }
-
-    fn acquire_with(
-        &self,
-        request: Request<'_>,
-        progress: &mut dyn Progress,
-    ) -> Result<Region, Error> {
-        let timeline = request.timeline();
-        self.with(Mark::IDLE, |inner| {
-            inner.follow(timeline)?;
-            let Block {
-                address,
-                size,
-                ticket,
-            } = inner.pool.alloc_with(request, &mut NoOrdering(progress))?;
-            let latest = inner
-                .latest
-                .get(timeline.index())
-                .copied()
-                .unwrap_or_default();
-            let mark = latest
-                .join(inner.pool.accounts.inherited)
-                .unwrap_or(latest)
-                .settled(progress);
-            let token = [
-                u64::from(ticket.owner.0) << 32 | u64::from(ticket.slot),
-                ticket.serial,
-            ];
-            Ok(Region {
-                address,
-                size,
-                token,
-                mark,
-            })
-        })
-    }
-
-    unsafe fn release(
-        &self,
-        Region {
-            address,
-            size,
-            token,
-            mark,
-        }: Region,
-    ) -> Result<(), Error> {
-        let ticket = Ticket {
-            owner: Owner((token[0] >> 32) as u32),
-            slot: token[0] as u32,
-            serial: token[1],
-        };
-        (self.free_after(
-            Block {
-                address,
-                size,
-                ticket,
-            },
-            mark,
-        ))
-        .map_err(|rejected| rejected.error)
-    }
-
-    fn capacity(&self) -> Option<u64> {
-        self.pool(|pool| pool.capacity())
-    }
-
-    fn granularity(&self) -> u64 {
-        self.pool(|pool| pool.placement.least_size())
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::MARKS
-    }
-
-    fn streams(&self) -> Option<&dyn Streams> {
-        self.backend.streams()
-    }
-
-    fn copies(&self) -> Option<&dyn Copies> {
-        self.backend.copies()
-    }
-
-    fn graphs(&self) -> Option<&dyn Graphs> {
-        self.backend.graphs()
-    }
-
-    fn host_access(&self) -> Option<&dyn HostAccess> {
-        self.backend.host_access()
-    }
-
-    fn host_memory(&self) -> Option<&dyn Backend> {
-        self.backend.host_memory()
-    }
-}
-
-impl<P: Placement, B: Backend, C: Limits, L: Lock> Drop for LockedPool<P, B, C, L> {
+impl<P: Placement, B: Backend, C: Budgeting, L: Lock> Drop for LockedPool<P, B, C, L> {
     fn drop(&mut self) {
         // SAFETY: the pool is never used again.
         self.with(Mark::IDLE, |inner| unsafe {
@@ -455,44 +302,14 @@ impl<P: Placement, B: Backend, C: Limits, L: Lock> Drop for LockedPool<P, B, C, 
 }
 
 /// As for [`Pool`].
-impl<P: Placement, B: Backend, C: Limits, L: Lock> fmt::Display for LockedPool<P, B, C, L> {
+impl<P: Placement, B: Backend, C: Budgeting, L: Lock> fmt::Display for LockedPool<P, B, C, L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.pool(|pool| fmt::Display::fmt(pool, f))
     }
 }
 
-impl<P: Placement, B: Backend, C: Limits, L: Lock> fmt::Debug for LockedPool<P, B, C, L> {
+impl<P: Placement, B: Backend, C: Budgeting, L: Lock> fmt::Debug for LockedPool<P, B, C, L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("LockedPool").field(&self.stats()).finish()
-    }
-}
-
-/// A block that goes back to its [`LockedPool`] when this is dropped.
-#[must_use = "the block is freed when this is dropped"]
-pub struct Scoped<'p, P: Placement, B: Backend, C: Limits = (), L: Lock = Spin> {
-    pool: &'p LockedPool<P, B, C, L>,
-    block: Block,
-    mark: Mark,
-}
-
-impl<P: Placement, B: Backend, C: Limits, L: Lock> Scoped<'_, P, B, C, L> {
-    /// Says which work may still use the block when it is freed.
-    pub fn free_after(&mut self, mark: Mark) {
-        self.mark = mark;
-    }
-}
-
-impl<P: Placement, B: Backend, C: Limits, L: Lock> core::ops::Deref for Scoped<'_, P, B, C, L> {
-    type Target = Block;
-
-    fn deref(&self) -> &Block {
-        &self.block
-    }
-}
-
-impl<P: Placement, B: Backend, C: Limits, L: Lock> Drop for Scoped<'_, P, B, C, L> {
-    fn drop(&mut self) {
-        let freed = self.pool.free_after(Block { ..self.block }, self.mark);
-        debug_assert!(freed.is_ok(), "only the guard can free its block");
     }
 }

@@ -3,16 +3,16 @@
 use crate::{Budget, Error, Lock, Spin};
 
 /// What bounds a pool: `()` for nothing, at no cost, or [`Budgets`].
-pub trait Limits: Charges {}
+pub trait Budgeting: Charges {}
 
-/// Not nameable outside the crate, which seals [`Limits`].
+/// Not nameable outside the crate, which seals [`Budgeting`].
 pub trait Charges {
     type Lock: Lock;
     fn on_held(&self) -> Option<&Budget<'_, Self::Lock>>;
     fn on_handed_out(&self) -> Option<&Budget<'_, Self::Lock>>;
 }
 
-impl Limits for () {}
+impl Budgeting for () {}
 
 impl Charges for () {
     type Lock = Spin;
@@ -37,23 +37,47 @@ pub struct Budgets<'a, L: Lock = Spin> {
 }
 
 impl<'a, L: Lock> Budgets<'a, L> {
-    /// Either, both or neither.
-    pub const fn new(held: Option<Budget<'a, L>>, handed_out: Option<Budget<'a, L>>) -> Self {
-        Self { held, handed_out }
-    }
-
     /// Bounds the bytes held from the backend. The fast path never touches this budget.
     pub const fn held(budget: Budget<'a, L>) -> Self {
-        Self::new(Some(budget), None)
+        Self {
+            held: Some(budget),
+            handed_out: None,
+        }
     }
 
     /// Bounds the bytes handed out. Every allocation and free takes this budget's lock.
     pub const fn handed_out(budget: Budget<'a, L>) -> Self {
-        Self::new(None, Some(budget))
+        Self {
+            held: None,
+            handed_out: Some(budget),
+        }
+    }
+
+    /// Bounds the bytes held, and those handed out.
+    pub const fn both(held: Budget<'a, L>, handed_out: Budget<'a, L>) -> Self {
+        Self {
+            held: Some(held),
+            handed_out: Some(handed_out),
+        }
+    }
+
+    #[doc(hidden)] // TEMPORARY
+    pub const fn new(held: Option<Budget<'a, L>>, handed_out: Option<Budget<'a, L>>) -> Self {
+        Self { held, handed_out }
     }
 }
 
-impl<L: Lock> Limits for Budgets<'_, L> {}
+/// Bounds nothing, for a program that decides at run time.
+impl<L: Lock> Default for Budgets<'_, L> {
+    fn default() -> Self {
+        Self {
+            held: None,
+            handed_out: None,
+        }
+    }
+}
+
+impl<L: Lock> Budgeting for Budgets<'_, L> {}
 
 impl<L: Lock> Charges for Budgets<'_, L> {
     type Lock = L;
