@@ -100,7 +100,7 @@ impl Fault {
         self
     }
 
-    /// Fails with `error`, in place of an [`Error::Backend`].
+    /// Fails with `error`, in place of an [`Error::Backend`]. One that reports ruin ruins the device.
     pub const fn with_error(mut self, error: Error) -> Self {
         self.error = Some(error);
         self
@@ -134,7 +134,8 @@ impl Gate {
                 fault.skip -= 1;
                 return true;
             }
-            self.ruined |= fault.ruins;
+            // A caller who hears of ruin frees what queued work points to, so that work must never run.
+            self.ruined |= fault.ruins || fault.error.is_some_and(|error| error.is_ruin());
             struck = Some(*fault);
             fault.lasting
         });

@@ -142,7 +142,7 @@ impl Sim {
     }
 
     /// The most that [`Sim::held_bytes`] has been.
-    pub fn peak_bytes(&self) -> u64 {
+    pub fn peak_held_bytes(&self) -> u64 {
         self.0.lock().memory.meter.peak
     }
 

@@ -49,7 +49,7 @@ fn regions_and_chunks_share_an_exact_capacity() -> Outcome {
         sim.destroy(chunk)?;
         host.release(pinned)?;
     }
-    assert_eq!((sim.held_bytes(), sim.peak_bytes()), (0, 2 * PAGE));
+    assert_eq!((sim.held_bytes(), sim.peak_held_bytes()), (0, 2 * PAGE));
     sim.assert_clean();
     Ok(())
 }
@@ -377,4 +377,17 @@ fn a_leak_is_not_clean() {
             .unwrap()
     });
     sim.assert_clean();
+}
+
+#[test]
+fn an_injected_error_that_reports_ruin_stops_queued_work() -> Outcome {
+    let sim = Sim::new();
+    let (region, mut out) = (sim.acquire(1.into())?, [7]);
+    unsafe { sim.download(A, out.as_mut_ptr(), region.address, 1)? };
+    let ruin = stowmem_core::BackendError::new(BackendErrorKind::Ruined, "sync", 0, "a test");
+    sim.inject(Fault::nth(0).with_error(ruin.into()));
+    assert!(sim.sync_device().unwrap_err().is_ruin());
+    sim.finish_all();
+    assert_eq!(out, [7]);
+    Ok(())
 }
