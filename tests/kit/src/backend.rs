@@ -1,8 +1,8 @@
 //! Both checks on a backend, in one call.
 
+use crate::Failure;
 use crate::contract::{self, Report};
-use crate::model::{self, Failure, Plan, Summary};
-use std::error::Error;
+use crate::model::{self, Plan, Summary};
 use stowmem_core::{Backend, Growing, Heap, MIB, Pool};
 
 const SEEDS: u64 = 8;
@@ -13,16 +13,17 @@ const STEPS: usize = 300;
 ///
 /// ```
 /// println!("{}", stowmem_testkit::check_backend(&stowmem_sim::Sim::new())?);
-/// # Ok::<(), Box<dyn std::error::Error + Send + Sync>>(())
+/// # Ok::<(), stowmem_testkit::Failure>(())
 /// ```
 ///
 /// # Errors
 /// The first promise that is broken, with the script that broke it.
-pub fn check_backend(backend: &dyn Backend) -> Result<Report, Box<dyn Error + Send + Sync>> {
+pub fn check_backend(backend: &dyn Backend) -> Result<Report, Failure> {
     let report = contract::check(backend)?;
     for seed in 0..SEEDS {
-        fuzz_backend(backend, &model::script(seed, STEPS))
-            .map_err(|failure| format!("with model::script({seed}, {STEPS}): {failure}"))?;
+        fuzz_backend(backend, &model::script(seed, STEPS)).map_err(|failure| {
+            Failure::of_model(format!("with model::script({seed}, {STEPS}): {failure}"))
+        })?;
     }
     Ok(report)
 }

@@ -6,6 +6,8 @@
 
 mod backend;
 pub mod contract;
+mod failure;
 pub mod model;
 
 pub use backend::{check_backend, fuzz_backend};
+pub use failure::Failure;

@@ -1,10 +1,12 @@
 //! The contract suite catches backends that break their promises.
 
 use std::cell::RefCell;
-use stowmem_core::backend::{Copies, RawStream, Region, Streams};
+use stowmem_core::backend::{
+    Copies, EventKind, RawEvent, RawStream, Region, StreamStatus, Streams,
+};
 use stowmem_core::{Backend, Error, MIB, Request};
 use stowmem_sim::Sim;
-use stowmem_testkit::contract;
+use stowmem_testkit::{Failure, contract};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flaw {
@@ -15,6 +17,9 @@ enum Flaw {
     HidesShortage,
     FillsTooMuch,
     WrongStream,
+    HastyEvents,
+    HastyStreams,
+    IgnoresWaits,
 }
 
 /// The simulator's addresses lead nowhere, so it is harmless to lie about them.
@@ -52,7 +57,7 @@ unsafe impl Backend for Flawed {
     }
 
     fn streams(&self) -> Option<&dyn Streams> {
-        self.0.streams()
+        Some(self)
     }
 
     fn copies(&self) -> Option<&dyn Copies> {
@@ -101,7 +106,58 @@ unsafe impl Copies for Flawed {
     }
 }
 
-fn check(flaw: Flaw) -> Result<contract::Report, contract::Breach> {
+macro_rules! forward {
+    ($($method:ident($($argument:ident: $type:ty),*) -> $answer:ty;)*) => {$(
+        unsafe fn $method(&self, $($argument: $type),*) -> Result<$answer, Error> {
+            // SAFETY: the caller's promise.
+            unsafe { self.0.$method($($argument),*) }
+        }
+    )*};
+}
+
+// SAFETY: see above. It has no host tasks, and runs work only when that is waited for.
+unsafe impl Streams for Flawed {
+    forward! {
+        destroy_stream(stream: RawStream) -> ();
+        status(stream: RawStream) -> StreamStatus;
+        sync_stream(stream: RawStream) -> ();
+        destroy_event(event: RawEvent) -> ();
+        record(event: RawEvent, stream: RawStream) -> ();
+        sync_event(event: RawEvent) -> ();
+    }
+
+    fn create_stream(&self, priority: i32) -> Result<RawStream, Error> {
+        self.0.create_stream(priority)
+    }
+
+    fn sync_device(&self) -> Result<(), Error> {
+        self.0.sync_device()
+    }
+
+    fn create_event(&self, kind: EventKind) -> Result<RawEvent, Error> {
+        self.0.create_event(kind)
+    }
+
+    unsafe fn query_stream(&self, stream: RawStream) -> Result<bool, Error> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.0.query_stream(stream) }? || self.1 == Flaw::HastyStreams)
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool, Error> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.0.query_event(event) }? || self.1 == Flaw::HastyEvents)
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<(), Error> {
+        match self.1 {
+            Flaw::IgnoresWaits => Ok(()),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.0.wait_event(stream, event) },
+        }
+    }
+}
+
+fn check(flaw: Flaw) -> Result<contract::Report, Failure> {
     let sim = Sim::builder().capacity(64 * MIB).build().unwrap();
     contract::check(&Flawed(sim, flaw, RefCell::default()))
 }
@@ -127,8 +183,20 @@ fn each_flaw_is_caught_by_the_clause_that_it_breaks() {
             "fills_and_copies_touch_exactly_their_range",
         ),
         (Flaw::WrongStream, "a_stream_runs_its_work_in_order"),
+        (
+            Flaw::HastyEvents,
+            "work_reported_finished_has_left_its_bytes",
+        ),
+        (
+            Flaw::HastyStreams,
+            "work_reported_finished_has_left_its_bytes",
+        ),
+        (
+            Flaw::IgnoresWaits,
+            "a_wait_outlives_the_event_that_it_was_for",
+        ),
     ] {
-        assert_eq!(check(flaw).unwrap_err().clause, clause);
+        assert_eq!(check(flaw).unwrap_err().clause, Some(clause));
     }
 }
 

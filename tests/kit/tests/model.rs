@@ -2,12 +2,14 @@
 //! `STOWMEM_SEEDS` for a longer run.
 
 use stowmem_core::backend::{Region, Window};
+use stowmem_core::internal::HeapTuning;
 use stowmem_core::{
     Backend, Buddy, Budget, Budgets, Error, Fixed, Growing, Heap, KIB, Limit, LockedPool, MIB,
     Placement, Pool, Request, Router, SizeClasses, Stack, Storage,
 };
 use stowmem_sim::{Fault, Sim};
-use stowmem_testkit::model::{self, Failure, Plan, Summary};
+use stowmem_testkit::Failure;
+use stowmem_testkit::model::{self, Plan, Summary};
 
 const CAPACITY: u64 = 4 * MIB;
 /// Small enough that each of its tables fills.
@@ -57,11 +59,11 @@ fn on_sim(pages: bool, run: impl FnOnce(&Sim) -> Outcome) -> Outcome {
 }
 
 fn heap<S: Storage>() -> Heap<S> {
-    Heap::new().small_below(16 * KIB).segment_bytes(256 * KIB)
+    Heap::new().small_below(16 * KIB).region_bytes(256 * KIB)
 }
 
 fn buddy<S: Storage>() -> Buddy<S> {
-    Buddy::new().region_size(MIB)
+    Buddy::new().region_bytes(MIB)
 }
 
 fn stack<S: Storage>() -> Stack<S> {
@@ -111,11 +113,11 @@ macro_rules! suite {
                     let held: Budget = Budget::new("held", 3 * MIB).unwrap();
                     let out = Budget::new("out", 5 * MIB / 2).unwrap();
                     on_sim(true, |sim| {
-                        let budgets = Budgets::new(Some(held.clone()), Some(out.clone()));
+                        let budgets = Budgets::both(held.clone(), out.clone());
                         let mut pool = Pool::with_budgets($placement::<$storage>(), sim, budgets);
                         let summary = $check(&mut pool, plan, script)?;
                         assert_eq!((held.used_bytes(), out.used_bytes()), (0, 0));
-                        assert!(sim.peak_bytes() <= 3 * MIB && out.stats().peak_bytes <= 5 * MIB / 2);
+                        assert!(sim.peak_held_bytes() <= 3 * MIB && out.stats().peak_bytes <= 5 * MIB / 2);
                         Ok(summary)
                     })
                 });

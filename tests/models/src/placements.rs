@@ -2,12 +2,14 @@
 
 use crate::{Counts, Target, random_script, steps};
 use stowmem::core::backend::Window;
+use stowmem::core::internal::HeapTuning;
 use stowmem::core::{
     Backend, Buddy, Budget, Budgets, Fixed, Growing, Heap, KIB, Limit, LockedPool, MIB, Placement,
     Pool, Router, SizeClasses, Stack, Storage,
 };
 use stowmem::sim::Sim;
-use stowmem_testkit::model::{self, Failure, Plan, Summary};
+use stowmem_testkit::Failure;
+use stowmem_testkit::model::{self, Plan, Summary};
 
 const CAPACITY: u64 = 4 * MIB;
 /// Small enough that each of its tables fills.
@@ -44,13 +46,13 @@ fn on_a_backend(
 
 fn heap<S: Storage>(tuning: u8) -> Heap<S> {
     (Heap::new().small_below((16 * KIB) << (tuning % 4)))
-        .segment_bytes(256 * KIB)
+        .region_bytes(256 * KIB)
         .slack_percent(u32::from(tuning / 4 % 4) * 8)
         .wait_only_when_full(tuning >= 192)
 }
 
 fn buddy<S: Storage>(tuning: u8) -> Buddy<S> {
-    Buddy::new().region_size((256 * KIB) << (tuning % 4))
+    Buddy::new().region_bytes((256 * KIB) << (tuning % 4))
 }
 
 fn stack<S: Storage>(tuning: u8) -> Stack<S> {
@@ -129,7 +131,7 @@ fn under_budgets(
     let all: Budget = Budget::new("all", 3 * MIB).unwrap();
     let held = all.child("held", 4 * MIB).unwrap();
     let out = Budget::new("out", 5 * MIB / 2).unwrap();
-    let budgets = Budgets::new(Some(held), Some(out.clone()));
+    let budgets = Budgets::both(held, out.clone());
     let mut pool = Pool::with_budgets(placement, parent, budgets);
     let summary = model::check(&mut pool, plan, script)?;
     assert_eq!((all.used_bytes(), out.used_bytes()), (0, 0));

@@ -139,7 +139,7 @@ impl World {
         };
         let in_use = writes && self.buffers.iter().any(is_mapped);
         match outcome.as_ref().map_err(SwapError::kind) {
-            Err(SwapErrorKind::OutOfRange { .. }) => assert!(range.end > FILE_BYTES),
+            Err(SwapErrorKind::OutOfBounds { .. }) => assert!(range.end > FILE_BYTES),
             Err(SwapErrorKind::InUse) => assert!(in_use),
             _ => {
                 assert!(range.end <= FILE_BYTES && !in_use);

@@ -8,7 +8,7 @@
 //! ```
 //! let report = stowmem_testkit::contract::check(&stowmem_sim::Sim::new())?;
 //! println!("{report}");
-//! # Ok::<(), stowmem_testkit::contract::Breach>(())
+//! # Ok::<(), stowmem_testkit::Failure>(())
 //! ```
 
 mod access;
@@ -18,6 +18,7 @@ mod regions;
 mod rig;
 mod streams;
 
+use crate::Failure;
 use rig::{Outcome, Rig, Stop};
 use std::fmt;
 use stowmem_core::Backend;
@@ -51,6 +52,7 @@ const CLAUSES: &[Clause] = clauses! {
         a_new_event_is_finished,
         a_stream_runs_its_work_in_order,
         nothing_is_reported_finished_early,
+        work_reported_finished_has_left_its_bytes,
         a_wait_outlives_the_event_that_it_was_for,
         a_destroyed_stream_finishes_its_work,
         timing_events_span_their_work;
@@ -64,7 +66,7 @@ const CLAUSES: &[Clause] = clauses! {
 ///
 /// # Errors
 /// The first promise that the backend breaks.
-pub fn check(backend: &dyn Backend) -> Result<Report, Breach> {
+pub fn check(backend: &dyn Backend) -> Result<Report, Failure> {
     let mut report = Report::default();
     for &(clause, test) in CLAUSES {
         report.note(clause, Rig::run(backend, test))?;
@@ -76,7 +78,7 @@ pub fn check(backend: &dyn Backend) -> Result<Report, Breach> {
 ///
 /// # Errors
 /// The first promise that the backend breaks.
-pub fn check_shared(backend: &(dyn Backend + Sync)) -> Result<Report, Breach> {
+pub fn check_shared(backend: &(dyn Backend + Sync)) -> Result<Report, Failure> {
     let mut report = check(backend)?;
     let outcome = regions::any_thread_may_call(backend);
     report.note("any_thread_may_call", outcome)?;
@@ -88,7 +90,7 @@ pub fn check_shared(backend: &(dyn Backend + Sync)) -> Result<Report, Breach> {
 ///
 /// # Errors
 /// The promise, if they break it.
-pub fn check_pair(first: &dyn Backend, second: &dyn Backend) -> Result<Report, Breach> {
+pub fn check_pair(first: &dyn Backend, second: &dyn Backend) -> Result<Report, Failure> {
     let outcome = Rig::run(first, |first| {
         Rig::run(second, |second| {
             streams::waits_for_its_family(first, second)?;
@@ -111,11 +113,16 @@ pub struct Report {
 }
 
 impl Report {
-    fn note(&mut self, clause: &'static str, outcome: Outcome) -> Result<(), Breach> {
+    fn note(&mut self, clause: &'static str, outcome: Outcome) -> Result<(), Failure> {
         match outcome {
             Ok(()) => self.passed.push(clause),
             Err(Stop::Lacks(what)) => self.skipped.push((clause, what)),
-            Err(Stop::Broken(detail)) => return Err(Breach { clause, detail }),
+            Err(Stop::Broken(detail)) => {
+                return Err(Failure {
+                    clause: Some(clause),
+                    detail,
+                });
+            }
         }
         Ok(())
     }
@@ -131,21 +138,3 @@ impl fmt::Display for Report {
         Ok(())
     }
 }
-
-/// A promise that a backend broke.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Breach {
-    /// The promise's name.
-    pub clause: &'static str,
-    /// What happened.
-    pub detail: String,
-}
-
-impl fmt::Display for Breach {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the backend breaks {}: {}", self.clause, self.detail)
-    }
-}
-
-impl std::error::Error for Breach {}

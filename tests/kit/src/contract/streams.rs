@@ -65,7 +65,12 @@ pub(super) fn a_stream_runs_its_work_in_order(rig: &Rig<'_>) -> Outcome {
     }
 }
 
-pub(super) fn nothing_is_reported_finished_early(rig: &Rig<'_>) -> Outcome {
+/// Asks about work in each way that can say that it has ended. `queue` queues the work,
+/// and gives a test of whether it has run, once.
+fn in_every_way<HasRun: Fn() -> bool>(
+    rig: &Rig<'_>,
+    mut queue: impl FnMut(RawStream) -> Outcome<HasRun>,
+) -> Outcome {
     let streams = rig.streams()?;
     for (kind, stream) in KINDS
         .into_iter()
@@ -87,20 +92,46 @@ pub(super) fn nothing_is_reported_finished_early(rig: &Rig<'_>) -> Outcome {
         for (way, says_finished) in ways {
             // SAFETY: the handles are the rig's.
             unsafe {
-                let runs = rig.slow_task(stream)?;
+                let has_run = queue(stream)?;
                 streams.record(event, stream)?;
                 ensure!(
-                    !says_finished()? || runs.count() == 1,
+                    !says_finished()? || has_run(),
                     "{way} came before the work's end"
                 );
                 streams.sync_stream(stream)?;
                 let is_finished = streams.query_stream(stream)? && streams.query_event(event)?;
                 ensure!(is_finished, "work is unfinished after a wait for it");
-                ensure!(runs.count() == 1, "a task ran {} times", runs.count());
+                ensure!(has_run(), "work has not run once after a wait for it");
             }
         }
     }
     Ok(())
+}
+
+pub(super) fn nothing_is_reported_finished_early(rig: &Rig<'_>) -> Outcome {
+    in_every_way(rig, |stream| {
+        // SAFETY: the stream is the rig's.
+        let runs = unsafe { rig.slow_task(stream) }?;
+        Ok(move || runs.count() == 1)
+    })
+}
+
+/// Needs no host tasks, since the bytes themselves show whether the work has run.
+pub(super) fn work_reported_finished_has_left_its_bytes(rig: &Rig<'_>) -> Outcome {
+    let (copies, memory) = (rig.copies()?, rig.memory(64)?);
+    let mut byte = 0;
+    in_every_way(rig, |stream| {
+        byte += 1;
+        // SAFETY: the stream and the memory are the rig's, and the last use has ended.
+        let found = unsafe {
+            rig.delay(stream)?;
+            copies.fill(stream, memory, byte, 64)?;
+            rig.download(stream, memory, 64)?
+        };
+        let expected = [byte; 64];
+        // SAFETY: it is asked only once the backend has said that the work has ended.
+        Ok(move || unsafe { found.to_vec() } == expected)
+    })
 }
 
 pub(super) fn a_wait_outlives_the_event_that_it_was_for(rig: &Rig<'_>) -> Outcome {
@@ -117,7 +148,10 @@ pub(super) fn a_wait_outlives_the_event_that_it_was_for(rig: &Rig<'_>) -> Outcom
         streams.record(event, idle)?;
         streams.destroy_event(event)?;
         copies.copy(reader, memory + 32, memory, 32)?;
-        rig.expect(memory, &[1; 64])
+        // A wait for the whole device might run the writer first, with or without the event.
+        let found = rig.download(reader, memory, 64)?;
+        streams.sync_stream(reader)?;
+        same(&found.to_vec(), &[1; 64])
     }
 }
 

@@ -4,9 +4,9 @@ use super::ledger::{Live, span};
 use super::run::Run;
 use super::script::{Action, Ask};
 use super::{Verdict, ensure};
-use stowmem_core::{Backend, BlockState, Error, Heap, Limits, Pool, Rejected, Request, Storage};
+use stowmem_core::{Backend, BlockState, Budgeting, Error, Heap, Pool, Rejected, Request, Storage};
 
-impl<S: Storage, B: Backend, C: Limits> Run<'_, Pool<Heap<S>, B, C>> {
+impl<S: Storage, B: Backend, C: Budgeting> Run<'_, Pool<Heap<S>, B, C>> {
     pub fn heap_step(&mut self, action: Action) -> Verdict {
         match action {
             Action::Alloc(ask) => self.check_refusal(self.request(ask)),

@@ -4,7 +4,7 @@ use super::clock::Clock;
 use super::{Subject, Verdict, ensure};
 use std::ops::Range;
 use stowmem_core::backend::Capabilities;
-use stowmem_core::{Block, BlockState, Mark, Request, Stats, Timeline};
+use stowmem_core::{Block, BlockState, Mark, PoolStats, Request, Timeline};
 
 pub(super) struct Live {
     pub block: Block,
@@ -103,7 +103,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn compare_accounts(&mut self, stats: &Stats) -> Verdict {
+    fn compare_accounts(&mut self, stats: &PoolStats) -> Verdict {
         let expected = [
             self.live.iter().map(|live| live.requested_bytes).sum(),
             self.live.iter().map(|live| live.block.size()).sum(),

@@ -19,7 +19,7 @@
 //! let mut cache = Pool::new(SizeClasses::<Growing>::per_doubling(4), &heap);
 //! let summary = model::check(&mut cache, &Plan::new(MIB), &model::script(7, 300))?;
 //! assert!(summary.allocations > 50);
-//! # Ok::<(), model::Failure>(())
+//! # Ok::<(), stowmem_testkit::Failure>(())
 //! ```
 
 mod clock;
@@ -31,9 +31,9 @@ mod subject;
 
 pub use subject::Subject;
 
+use crate::Failure;
 use run::Run;
-use std::fmt;
-use stowmem_core::{Backend, Heap, Limits, Pool, Storage};
+use stowmem_core::{Backend, Budgeting, Heap, Pool, Storage};
 
 /// Says what is wrong, if anything is.
 type Verdict = Result<(), String>;
@@ -88,18 +88,6 @@ pub struct Summary {
     pub reshapes: u64,
 }
 
-/// The step at which a pool broke a promise, and how.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Failure(String);
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Failure {}
-
 /// A random script of `steps` actions, the same for the same seed.
 pub fn script(seed: u64, steps: usize) -> Vec<u8> {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -120,7 +108,7 @@ pub fn check(pool: &mut impl Subject, plan: &Plan, script: &[u8]) -> Result<Summ
 ///
 /// # Errors
 /// The first promise that is broken.
-pub fn check_heap<S: Storage, B: Backend, C: Limits>(
+pub fn check_heap<S: Storage, B: Backend, C: Budgeting>(
     pool: &mut Pool<Heap<S>, B, C>,
     plan: &Plan,
     script: &[u8],

@@ -44,10 +44,10 @@ impl<'a, S: Subject> Run<'a, S> {
             (run.step(action))
                 .and_then(|()| extra(&mut run, action))
                 .and_then(|()| run.ledger.compare(run.pool))
-                .map_err(|why| Failure(format!("step {step}, {action:?}: {why}")))?;
+                .map_err(|why| Failure::of_model(format!("step {step}, {action:?}: {why}")))?;
         }
         run.wind_down()
-            .map_err(|why| Failure(format!("at the end: {why}")))?;
+            .map_err(|why| Failure::of_model(format!("at the end: {why}")))?;
         Ok(Summary {
             stream_waits: run.ledger.clock.waits,
             ..run.summary

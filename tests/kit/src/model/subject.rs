@@ -2,16 +2,15 @@
 
 use stowmem_core::backend::Capabilities;
 use stowmem_core::{
-    Backend, Block, BlockInfo, Corruption, Error, Limits, Lock, LockedPool, Mark, Placement, Pool,
-    Progress, Rejected, Request, Stats,
+    Backend, Block, BlockInfo, Budgeting, Corruption, Error, Lock, LockedPool, Mark, Placement,
+    Pool, PoolStats, Progress, Rejected, Request,
 };
 
-/// A [`Pool`] or a [`LockedPool`], over anything. Each method is the pool's own.
-#[allow(
-    missing_docs,
-    reason = "each method is named for the one that it calls"
-)]
-pub trait Subject {
+/// A [`Pool`] or a [`LockedPool`], over anything.
+pub trait Subject: Calls {}
+
+/// The pool's own methods. Not nameable outside the crate, which seals [`Subject`].
+pub trait Calls {
     fn alloc_with(
         &mut self,
         request: Request<'_>,
@@ -20,7 +19,7 @@ pub trait Subject {
     fn free_after(&mut self, block: Block, mark: Mark) -> Result<(), Rejected<Block>>;
     fn trim_with(&mut self, target_bytes: u64, progress: &mut dyn Progress) -> Result<u64, Error>;
     fn reset_peaks(&mut self);
-    fn stats(&self) -> Stats;
+    fn stats(&self) -> PoolStats;
     fn walk(&self, visit: &mut dyn FnMut(BlockInfo));
     fn check(&self) -> Result<(), Corruption>;
     fn backend_capabilities(&self) -> Capabilities;
@@ -28,7 +27,9 @@ pub trait Subject {
 
 macro_rules! subject {
     ($pool:ident $(, $lock:ident)?) => {
-        impl<P: Placement, B: Backend, C: Limits $(, $lock: Lock)?> Subject for $pool<P, B, C $(, $lock)?> {
+        impl<P: Placement, B: Backend, C: Budgeting $(, $lock: Lock)?> Subject for $pool<P, B, C $(, $lock)?> {}
+
+        impl<P: Placement, B: Backend, C: Budgeting $(, $lock: Lock)?> Calls for $pool<P, B, C $(, $lock)?> {
             fn alloc_with(&mut self, request: Request<'_>, progress: &mut dyn Progress) -> Result<Block, Error> {
                 $pool::alloc_with(self, request, progress)
             }
@@ -41,7 +42,7 @@ macro_rules! subject {
             fn reset_peaks(&mut self) {
                 $pool::reset_peaks(self);
             }
-            fn stats(&self) -> Stats {
+            fn stats(&self) -> PoolStats {
                 $pool::stats(self)
             }
             fn walk(&self, visit: &mut dyn FnMut(BlockInfo)) {
