@@ -111,7 +111,7 @@ impl Host {
     }
 
     /// The most that [`Host::held_bytes`] has been.
-    pub fn peak_bytes(&self) -> u64 {
+    pub fn peak_held_bytes(&self) -> u64 {
         self.memories.device.peak_bytes()
     }
 }

@@ -24,7 +24,6 @@ mod extents;
 mod host;
 mod memory;
 mod os;
-mod queue;
 mod streams;
 mod swap;
 
@@ -43,6 +42,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The examples in the manual are tests.
 #[cfg(doctest)]
+#[doc = include_str!("../../../docs/allocators.md")]
 #[doc = include_str!("../../../docs/backends.md")]
+#[doc = include_str!("../../../docs/budgets.md")]
+#[doc = include_str!("../../../docs/firmware.md")]
 #[doc = include_str!("../../../docs/swap.md")]
 struct Manual;

@@ -48,7 +48,7 @@ fn released_and_unmapped_memory_goes_back_to_the_system() -> Outcome {
         host.release(neighbour)?;
     }
     assert_eq!(
-        (host.held_bytes(), host.peak_bytes()),
+        (host.held_bytes(), host.peak_held_bytes()),
         (0, 2 * SIZE + neighbour.size)
     );
     Ok(())
@@ -138,7 +138,7 @@ fn absurd_requests_and_settings_are_errors() -> Outcome {
         assert!(host.acquire(Request::new(1).align(align)).is_err());
     }
     assert!(host.pages().unwrap().create(MIB).is_err());
-    assert_eq!(host.peak_bytes(), 0);
+    assert_eq!(host.peak_held_bytes(), 0);
     assert!(
         [0, 512, 3 * MIB]
             .iter()

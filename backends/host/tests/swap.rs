@@ -163,7 +163,7 @@ fn mapped_bytes_never_change_under_their_holder() -> Outcome {
     let file = SwapFile::create(DIR, 100)?;
     let (first, second) = (file.map(10, 10)?, file.map(19, 5)?);
     assert_eq!(kind(file.write_at(9, b"ab")), Some(Kind::InUse));
-    assert_eq!(kind(file.write_checked(23, b"ab")), Some(Kind::InUse));
+    assert_eq!(kind(file.write_at(23, b"ab")), Some(Kind::InUse));
     file.write_at(9, b"a")?;
     file.write_at(24, b"a")?;
     assert_eq!(
@@ -202,14 +202,12 @@ fn every_range_is_checked() -> Outcome {
         SwapSpace::create(DIR)?.allocate(10)?,
     );
     let weights = WeightFile::open(&named)?.slice(5, 10)?;
-    let checksum = file.write_checked(8, &[0; 2])?;
+    let checksum = extent.write_checked(8, &[0; 2])?;
     for offset in [9, 11, 1 << 63, u64::MAX] {
         let out = &mut [0; 2];
         let kinds = [
             kind(file.read_at(offset, out)),
             kind(file.write_at(offset, out)),
-            kind(file.write_checked(offset, out)),
-            kind(file.read_checked(offset, out, checksum)),
             kind(file.get(offset, 2)),
             kind(file.get_blank(offset, 2)),
             kind(file.map(offset, 2)),
@@ -223,17 +221,13 @@ fn every_range_is_checked() -> Outcome {
             // SAFETY: nothing changes the file.
             kind(unsafe { weights.map(offset, 2) }),
         ];
-        assert_eq!(
-            kinds,
-            [Some(Kind::OutOfRange {
-                offset,
-                len: 2,
-                available: 10
-            }); 15]
-        );
+        for kind in kinds {
+            let named = matches!(kind, Some(Kind::OutOfBounds { offset: at, len: 2, available: 10, .. }) if at == offset);
+            assert!(named, "{kind:?} at {offset}");
+        }
     }
     assert!(matches!(
-        kind(file.read_checked(0, &mut [0; 3], checksum)),
+        kind(extent.read_checked(0, &mut [0; 3], checksum)),
         Some(Kind::Refused(_))
     ));
     assert_eq!(fs::metadata(file.path())?.len(), 10);

@@ -24,14 +24,15 @@ pub struct Checksum {
 }
 
 /// A kind of call on a file, as a hook such as [`SwapSpace::intercept`](super::SwapSpace::intercept) sees it.
+/// Which calls an operation makes, and how many, may change from release to release.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum IoCall {
     /// Taking disk space.
     Secure,
-    /// A read, or one 256 KiB piece of a checked read.
+    /// A read, or one piece of a checked read.
     Read,
-    /// A write, or one 256 KiB piece of a checked write.
+    /// A write, or one piece of a checked write.
     Write,
     /// Mapping part of the file, or memory for a buffer.
     Map,
@@ -110,7 +111,7 @@ impl Disk {
         match offset.checked_add(len) {
             Some(end) if end <= available => Ok(()),
             _ => Err(self.error(
-                SwapErrorKind::OutOfRange {
+                SwapErrorKind::OutOfBounds {
                     offset,
                     len,
                     available,

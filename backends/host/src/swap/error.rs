@@ -15,7 +15,8 @@ pub enum SwapErrorKind {
     /// A [`SwapSpace`](super::SwapSpace) refused the request: it is unsound, or over the capacity.
     Refused(Error),
     /// The range does not lie in the file or extent.
-    OutOfRange {
+    #[non_exhaustive]
+    OutOfBounds {
         /// Where the range starts.
         offset: u64,
         /// The range's length.
@@ -40,7 +41,7 @@ impl SwapErrorKind {
         match self {
             Self::DiskFull => "the disk is full, or the file may grow no further",
             Self::Refused(_) => "the request was refused",
-            Self::OutOfRange { .. } => "the range is out of bounds",
+            Self::OutOfBounds { .. } => "the range is out of bounds",
             Self::Truncated => "the file was truncated while it was open",
             Self::Damaged => "the data is damaged: its checksum does not match",
             Self::InUse => "the range would be mapped and written at the same time",
@@ -53,7 +54,7 @@ impl SwapErrorKind {
 /// A failed call on a file. It converts to the core's [`Error`], less the path.
 #[derive(Clone, Debug)]
 pub struct SwapError {
-    kind: SwapErrorKind,
+    kind: Box<SwapErrorKind>,
     call: &'static str,
     path: Arc<Path>,
     io: Option<Arc<io::Error>>,
@@ -62,7 +63,7 @@ pub struct SwapError {
 impl SwapError {
     pub(super) fn new(kind: SwapErrorKind, call: &'static str, path: &Arc<Path>) -> Self {
         Self {
-            kind,
+            kind: Box::new(kind),
             call,
             path: path.clone(),
             io: None,
@@ -84,7 +85,7 @@ impl SwapError {
 
     /// The cause.
     pub fn kind(&self) -> SwapErrorKind {
-        self.kind
+        *self.kind
     }
 
     /// The weight file, or the directory of the scratch file.
@@ -101,10 +102,10 @@ impl SwapError {
 impl fmt::Display for SwapError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {} failed: ", self.path, self.call)?;
-        match (self.kind, &self.io) {
+        match (self.kind(), &self.io) {
             (SwapErrorKind::Refused(error), _) => error.fmt(f),
             (
-                SwapErrorKind::OutOfRange {
+                SwapErrorKind::OutOfBounds {
                     offset,
                     len,
                     available,
@@ -127,7 +128,7 @@ impl std::error::Error for SwapError {}
 
 impl From<SwapError> for Error {
     fn from(error: SwapError) -> Self {
-        match (error.kind, error.io_error()) {
+        match (error.kind(), error.io_error()) {
             (SwapErrorKind::Refused(refusal), _) => refusal,
             (SwapErrorKind::Io, Some(io)) => os::failure(error.call, io),
             (kind, io) => {

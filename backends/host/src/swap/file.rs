@@ -6,7 +6,7 @@
 //!     under a borrow, and mapping is safe.
 
 use super::disk::Disk;
-use super::{Checksum, FileBytes, IoCall, SwapError, SwapErrorKind};
+use super::{FileBytes, IoCall, SwapError, SwapErrorKind};
 use crate::{lock, os};
 use std::ops::{Deref, DerefMut, Range};
 use std::path::{Path, PathBuf};
@@ -152,23 +152,6 @@ impl SwapFile {
         self.0.disk.write(offset, bytes)
     }
 
-    /// Like [`SwapFile::write_at`], and gives the checksum of the bytes.
-    pub fn write_checked(&self, offset: u64, bytes: &[u8]) -> Result<Checksum, SwapError> {
-        let _claim = self.claim(IoCall::Write, offset, bytes.len() as u64, 0)?;
-        self.0.disk.write_checked(offset, bytes)
-    }
-
-    /// Reads back what one checked write wrote. After an error, don't use `out`.
-    pub fn read_checked(
-        &self,
-        offset: u64,
-        out: &mut [u8],
-        checksum: Checksum,
-    ) -> Result<(), SwapError> {
-        self.disk_for(IoCall::Read, offset, out.len() as u64)?
-            .read_checked(offset, out, checksum)
-    }
-
     fn buffer(&self, offset: u64, bytes: FileBytes, mapped: Option<Claim>) -> SwapBuffer {
         SwapBuffer {
             bytes,
@@ -238,13 +221,14 @@ impl SwapBuffer {
     }
 
     /// Writes the buffer back and frees it. A failure hands it back, unchanged.
-    pub fn put(self) -> Result<(), Box<Rejected<Self, SwapError>>> {
+    #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
+    pub fn put(self) -> Result<(), Rejected<Self, SwapError>> {
         let own = usize::from(self.mapped.is_some());
         (self
             .file
             .claim(IoCall::Write, self.offset, self.len() as u64, own))
         .and_then(|_claim| self.file.0.disk.write(self.offset, &self))
-        .map_err(|error| Box::new(Rejected::new(self, error)))
+        .map_err(|error| Rejected::new(self, error))
     }
 }
 
