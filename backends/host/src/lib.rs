@@ -39,12 +39,3 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
-
-/// The examples in the manual are tests.
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/allocators.md")]
-#[doc = include_str!("../../../docs/backends.md")]
-#[doc = include_str!("../../../docs/budgets.md")]
-#[doc = include_str!("../../../docs/firmware.md")]
-#[doc = include_str!("../../../docs/swap.md")]
-struct Manual;

@@ -19,23 +19,23 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    allocators: "docs/allocators.md",
+    backends: "docs/backends.md",
+    budgets: "docs/budgets.md",
+    collections: "docs/collections.md",
+    firmware: "docs/firmware.md",
+    recording: "docs/recording.md",
+    swap: "docs/swap.md",
     with_cudarc: "docs/cudarc.md",
 }
 
 /// Pages whose blocks are not whole programs yet.
 #[cfg(test)]
 const NOT_YET: &[&str] = &[
-    "docs/allocators.md",
-    "docs/backends.md",
-    "docs/budgets.md",
-    "docs/collections.md",
     "docs/cuda.md",
-    "docs/firmware.md",
     "docs/graphs.md",
-    "docs/recording.md",
     "docs/sparse.md",
     "docs/spilling.md",
-    "docs/swap.md",
     "docs/waiting.md",
 ];
 
