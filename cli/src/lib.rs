@@ -1,13 +1,18 @@
-//! The insides of the `stowmem` command, for its benchmarks and fuzz targets.
-//! Nothing here is a stable interface.
+//! The trace readers, for this repository's tests, benchmarks and fuzz targets.
+//!
+//! The package leaves this file out, so the published crate is a command and no library.
 
 #![doc(hidden)]
 
-pub mod command;
-mod compare;
-mod progress;
-pub mod replay;
-mod report;
-mod text;
 pub mod trace;
-mod verdict;
+
+use std::{fs::File, path::Path};
+use trace::{ReadError, Trace};
+
+impl Trace {
+    /// As [`Trace::read`], from a file.
+    pub fn open(path: impl AsRef<Path>, device: Option<u32>) -> Result<Self, ReadError> {
+        let path = path.as_ref();
+        Self::read(File::open(path)?, &path.to_string_lossy(), device)
+    }
+}

@@ -1,5 +1,14 @@
 //! The `stowmem` command.
 
+mod command;
+mod compare;
+mod progress;
+mod replay;
+mod report;
+mod text;
+mod trace;
+mod verdict;
+
 fn main() -> std::process::ExitCode {
-    stowmem_cli::command::main()
+    command::main()
 }

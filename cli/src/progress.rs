@@ -8,8 +8,8 @@ use std::{
 /// The progress line.
 pub struct Progress {
     task: String,
-    /// When to show next; `None` for never.
-    due: Option<Instant>,
+    /// When to show next.
+    due: Instant,
     in_place: bool,
     showing: bool,
 }
@@ -17,24 +17,17 @@ pub struct Progress {
 impl Progress {
     /// One line that is rewritten, on a terminal; elsewhere a line every few seconds.
     pub fn on_stderr() -> Self {
-        let mut progress = Self::hidden();
-        progress.in_place = io::stderr().is_terminal();
-        progress.due = Some(Instant::now() + progress.interval());
-        progress
-    }
-
-    /// Shows nothing.
-    pub fn hidden() -> Self {
+        let in_place = io::stderr().is_terminal();
         Self {
             task: String::new(),
-            due: None,
-            in_place: false,
+            due: Self::next_time(in_place),
+            in_place,
             showing: false,
         }
     }
 
-    fn interval(&self) -> Duration {
-        Duration::from_millis(if self.in_place { 200 } else { 2000 })
+    fn next_time(in_place: bool) -> Instant {
+        Instant::now() + Duration::from_millis(if in_place { 200 } else { 2000 })
     }
 
     /// Names the work that later updates are about.
@@ -44,10 +37,10 @@ impl Progress {
 
     /// Says how much is done; a `total` of 0 is unknown.
     pub fn update(&mut self, done: u64, total: u64) {
-        if self.due.is_none_or(|due| Instant::now() < due) {
+        if Instant::now() < self.due {
             return;
         }
-        self.due = Some(Instant::now() + self.interval());
+        self.due = Self::next_time(self.in_place);
         let amount = match done.saturating_mul(100).checked_div(total) {
             Some(percent) => format!("{percent}%"),
             None => crate::text::bytes(done),

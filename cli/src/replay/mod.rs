@@ -7,9 +7,8 @@
 mod stamps;
 mod subjects;
 
-pub use crate::progress::Progress;
-
 use crate::{
+    progress::Progress,
     text,
     trace::{Incident, Op, Trace},
 };
@@ -19,7 +18,7 @@ use stowmem::{Backend, Error};
 use subjects::Subject;
 
 /// The size of a simulated device that was given none.
-pub const LARGEST_DEVICE: u64 = 4 << 40;
+const LARGEST_DEVICE: u64 = 4 << 40;
 
 /// Which of our allocators runs a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

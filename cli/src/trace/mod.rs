@@ -9,7 +9,7 @@ mod builder;
 mod error;
 mod input;
 mod labels;
-pub mod limits;
+mod limits;
 mod pickle;
 mod rmm;
 mod rows;
@@ -18,7 +18,7 @@ mod snapshot;
 pub use error::ReadError;
 pub use labels::{Label, LabelId, Labels};
 
-use std::{fs::File, io::Read, path::Path};
+use std::io::Read;
 
 /// What kind of file a trace came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -153,13 +153,8 @@ pub enum Op {
 }
 
 impl Trace {
-    /// Reads a file. Of a snapshot's devices it takes `device`, or else the busiest.
-    pub fn open(path: impl AsRef<Path>, device: Option<u32>) -> Result<Self, ReadError> {
-        let path = path.as_ref();
-        Self::read(File::open(path)?, &path.to_string_lossy(), device)
-    }
-
-    /// Reads a file's bytes. The `name` only marks pickles too old to have a signature.
+    /// Reads a file's bytes. Of a snapshot's devices it takes `device`, or else the busiest.
+    /// The `name` only marks pickles too old to have a signature.
     pub fn read(bytes: impl Read, name: &str, device: Option<u32>) -> Result<Self, ReadError> {
         let (format, input) = input::open(bytes, name)?;
         match format {

@@ -175,9 +175,24 @@ impl<'a> Entry<'a> {
 
 /// A block from before the recording began.
 struct Early {
+    origin: Origin,
     size: u64,
-    stream: u64,
     label: LabelId,
+}
+
+impl Early {
+    fn new(size: u64, stream: u64, label: LabelId) -> Self {
+        let origin = Origin {
+            line: 0,
+            stream,
+            time_us: None,
+        };
+        Self {
+            origin,
+            size,
+            label,
+        }
+    }
 }
 
 struct Reader<'a, 'w> {
@@ -200,14 +215,9 @@ impl<'a> Reader<'a, '_> {
             match entry.kind {
                 Kind::Allocate { address } => drop(seen.insert(address)),
                 Kind::Free { address } if seen.insert(address) => {
-                    let (size, stream, label) = (entry.size, entry.stream(), Labels::NONE);
                     early.insert(
                         address,
-                        Early {
-                            size,
-                            stream,
-                            label,
-                        },
+                        Early::new(entry.size, entry.stream(), Labels::NONE),
                     );
                 }
                 _ => {}
@@ -219,21 +229,8 @@ impl<'a> Reader<'a, '_> {
         }
 
         self.hold(0);
-        for (
-            address,
-            Early {
-                size,
-                stream,
-                label,
-            },
-        ) in early
-        {
-            let origin = Origin {
-                line: 0,
-                stream,
-                time_us: None,
-            };
-            self.builder.allocate(origin, address, size, label)?;
+        for (address, block) in early {
+            (self.builder).allocate(block.origin, address, block.size, block.label)?;
         }
         let trace = &mut self.builder.trace;
         trace.blocks_before = trace.blocks.len();
@@ -280,14 +277,7 @@ impl<'a> Reader<'a, '_> {
                 .or_else(|| latest?.number("real_size"))
                 .unwrap_or(extent);
             let label = self.label(latest.unwrap_or(block))?;
-            early.insert(
-                address,
-                Early {
-                    size,
-                    stream,
-                    label,
-                },
-            );
+            early.insert(address, Early::new(size, stream, label));
         }
         Ok(())
     }
