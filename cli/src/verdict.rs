@@ -115,7 +115,7 @@ impl Verdict {
     pub fn to_json(&self) -> Value {
         json!({
             "place": self.place,
-            "after_ops": self.failure.at,
+            "ops_done": self.failure.at,
             "requested": self.failure.size,
             "live": self.failure.live,
             "capacity": self.capacity,
@@ -124,8 +124,8 @@ impl Verdict {
                 Cause::Fragmented => "fragmented",
                 Cause::Unknown => "unknown",
             },
-            "stowmem_fits": self.retrial.and_then(|retrial| retrial.fits),
-            "stowmem_needs": self.retrial.and_then(|retrial| retrial.needs),
+            "fits": self.retrial.and_then(|retrial| retrial.fits),
+            "min_capacity": self.retrial.and_then(|retrial| retrial.needs),
             "headline": self.headline(),
             "explanation": self.explanation(),
         })

@@ -184,6 +184,7 @@ fn bad_input_and_missing_devices_exit_with_2_and_the_cause() {
             LOG.into(),
             "the cuda backend: ",
         ),
+        ("replay --gpu 1", LOG.into(), "needs --backend cuda"),
         ("replay --capacity lots", LOG.into(), "24GiB"),
         ("compare --device 1", LOG.into(), "one device"),
         ("report -o ./trace", LOG.into(), "overwrite its own trace"),
@@ -235,7 +236,7 @@ fn a_recorded_failure_is_put_down_to_bytes_or_to_fragmentation() {
         .json();
         let failure = &result["failures"][0];
         assert_eq!(
-            [&failure["cause"], &failure["stowmem_fits"]],
+            [&failure["cause"], &failure["fits"]],
             [&json!(cause), &json!(fits)]
         );
         assert_eq!(result["recorded_peak_reserved"], 128 * MIB);
@@ -272,4 +273,29 @@ fn the_report_holds_the_peak_by_tag_and_keeps_tags_as_text() {
     assert_eq!(groups, json!([["kv", 150, 2], [tag, 100, 1]]));
     assert_eq!(data["timeline"]["live"], json!([100, 170, 250, 180, 189]));
     assert_eq!(data["map"]["lifetime"], json!([5, 2, 3, 1]));
+}
+
+/// Scripts rely on these. A key may be added, but never renamed or removed.
+#[test]
+fn the_json_keeps_its_keys() {
+    let log = format!("{LOG}7,10:00:01.0,allocate failure,(nil),2560,0\n");
+    let [replay, compare] =
+        ["replay --json", "compare --json"].map(|args| stowmem(args, &log).json());
+    let trace = "trace format device ops streams peak_live recorded_peak_reserved recorded_ooms \
+                 skipped_rows notes capacity failures";
+    let run = "allocator backend completed reason ops_done peak_reserved stamps_checked";
+    let allocator = "allocator completed peak_reserved min_capacity fits driver_calls";
+    let failure =
+        "cause ops_done requested live capacity fits min_capacity place headline explanation";
+    for (object, keys) in [
+        (&replay, trace),
+        (&replay, run),
+        (&compare, trace),
+        (&compare["allocators"][0], allocator),
+        (&compare["failures"][0], failure),
+    ] {
+        for key in keys.split(' ') {
+            assert!(object.get(key).is_some(), "no {key} in {object}");
+        }
+    }
 }

@@ -195,6 +195,18 @@ fn failures_spills_and_tags_are_kept() {
 }
 
 #[test]
+fn a_later_version_may_add_columns_and_actions() {
+    let mut rows: Vec<_> = LOG.lines().map(|row| format!("{row},7\n")).collect();
+    rows[0] = format!("{HEADER},Budget\n");
+    rows.insert(2, "1,,sleep,,,,\n".into());
+    let trace = reads_as_the_clean_log(rows.concat());
+    assert_eq!(
+        trace.notes,
+        ["skipped rows with the unknown action \"sleep\": 1, at line 3"]
+    );
+}
+
+#[test]
 fn compressed_logs_read_whole_or_not_at_all() {
     let (first, rest) = LOG.as_bytes().split_at(70);
     for compress in [gzip, zstd] {

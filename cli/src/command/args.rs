@@ -1,7 +1,9 @@
 //! The command line.
 
 use crate::replay::{Allocator, Memory};
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{
+    Arg, ArgAction, ArgMatches, Command, error::ErrorKind, parser::ValueSource, value_parser,
+};
 use std::path::PathBuf;
 
 /// How large a device to assume.
@@ -40,6 +42,14 @@ pub fn parse() -> Args {
     let matches = command().get_matches();
     let (name, matches) = matches.subcommand().expect("a subcommand is required");
     let task = match name {
+        "replay"
+            if matches.value_source("gpu") == Some(ValueSource::CommandLine)
+                && given::<String>(matches, "backend") != "cuda" =>
+        {
+            command()
+                .error(ErrorKind::ArgumentConflict, "--gpu needs --backend cuda")
+                .exit()
+        }
         "replay" => Task::Replay {
             allocator: chosen(matches, "allocator", Allocator::ALL, Allocator::name),
             memory: chosen(
@@ -132,34 +142,23 @@ fn command() -> Command {
         ])
 }
 
-fn parse_capacity(text: &str) -> Result<Capacity, String> {
+fn parse_capacity(text: &str) -> Result<Capacity, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let number = &text[..text.len() - unit.len()];
-    let scale: u64 = match (unit.trim_start(), number.parse::<f64>()) {
-        ("min", _) if number.is_empty() => return Ok(Capacity::Min),
-        ("x", Ok(factor)) if factor > 0.0 => return Ok(Capacity::Factor(factor)),
-        ("" | "b", Ok(_)) => {
-            let whole = number.parse().map(Capacity::Bytes);
-            return whole.map_err(|_| "bytes must be a whole number under 2^64; a multiple is written 1.05x".into());
-        }
-        ("kib", Ok(_)) => 1 << 10,
-        ("mib", Ok(_)) => 1 << 20,
-        ("gib", Ok(_)) => 1 << 30,
-        ("tib", Ok(_)) => 1 << 40,
-        ("kb", Ok(_)) => 1_000,
-        ("mb", Ok(_)) => 1_000_000,
-        ("gb", Ok(_)) => 1_000_000_000,
-        ("tb", Ok(_)) => 1_000_000_000_000,
-        _ => return Err("expected bytes, a size such as 24GiB or 24GB, a multiple above 0 such as 1.05x, or min".into()),
+    let capacity = if text == "min" {
+        Some(Capacity::Min)
+    } else if let Some(factor) = text.strip_suffix('x') {
+        let factor = factor.trim_end().parse::<f64>().ok();
+        (factor.filter(|factor| factor.is_finite() && *factor > 0.0)).map(Capacity::Factor)
+    } else if text.ends_with('b') {
+        parse_size::parse_size(text).ok().map(Capacity::Bytes)
+    } else {
+        // `24G` has two readings, and `1.05` is a multiple that lost its `x`.
+        text.parse().ok().map(Capacity::Bytes)
     };
-    match number
-        .parse::<f64>()
-        .map(|amount| (amount * scale as f64).round())
-    {
-        Ok(bytes) if bytes < u64::MAX as f64 => Ok(Capacity::Bytes(bytes as u64)),
-        _ => Err("that is more than 2^64 bytes".into()),
-    }
+    capacity.ok_or(
+        "expected whole bytes under 2^64, a size such as 24GiB or 24GB, \
+         a multiple above 0 such as 1.05x, or min",
+    )
 }
 
 #[cfg(test)]
@@ -184,6 +183,7 @@ mod tests {
             "1.05",
             "0x",
             "nanx",
+            "infx",
             "-1",
             "1,024",
             "2min",
