@@ -396,3 +396,6 @@ impl<S: Storage> Tree<S> {
         )
     }
 }
+
+#[cfg(test)]
+mod corruption;

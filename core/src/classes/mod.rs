@@ -229,3 +229,6 @@ impl<S: Storage> fmt::Debug for SizeClasses<S> {
             .finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod corruption;

@@ -262,3 +262,6 @@ impl<S: Storage> Place for Heap<S> {
         self.layout.bookkeeping_bytes() + self.ranges.bytes() + self.mappings.bytes()
     }
 }
+
+#[cfg(test)]
+mod corruption;

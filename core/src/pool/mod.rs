@@ -398,3 +398,6 @@ pub(crate) fn dismantle(placement: &mut impl Placement, supply: &mut dyn Supply)
     }
     placement.release_all(supply);
 }
+
+#[cfg(test)]
+mod corruption;

@@ -265,3 +265,6 @@ impl<S: Storage> fmt::Debug for Stack<S> {
         f.debug_tuple("Stack").field(&self.stats()).finish()
     }
 }
+
+#[cfg(test)]
+mod corruption;
