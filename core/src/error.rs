@@ -385,3 +385,6 @@ impl fmt::Display for Corruption {
 }
 
 impl core::error::Error for Corruption {}
+
+#[cfg(test)]
+mod tests;

@@ -2,10 +2,11 @@
 
 use super::{NONE, SizeClasses};
 use crate::backend::Window;
+use crate::internal::Bare;
 use crate::placement::Place;
 use crate::pool::{Accounts, Source};
 use crate::reuse::Stamp;
-use crate::{Bare, Corruption, Fixed, Mark, Request};
+use crate::{Corruption, Fixed, Mark, Request};
 
 type TestClasses = SizeClasses<Fixed<16>>;
 

@@ -24,9 +24,14 @@ fn sixteenths_log2(size: u64) -> u32 {
         // it counts zeros. Rounding keeps the order, and a sign bit lands in the last bin.
         ((size as i64 as f64).to_bits() >> 48) as u32 - (1023 << 4)
     } else {
-        let zeros = (size | 1).leading_zeros();
-        (63 - zeros) << 4 | (size << zeros >> 59) as u32 & 15
+        sixteenths_by_zeros(size)
     }
+}
+
+#[inline(always)]
+fn sixteenths_by_zeros(size: u64) -> u32 {
+    let zeros = (size | 1).leading_zeros();
+    (63 - zeros) << 4 | (size << zeros >> 59) as u32 & 15
 }
 
 /// The first node of each bin, and which bins have one.
@@ -107,6 +112,18 @@ mod tests {
         }
         assert_eq!(bin_of(1 << 40, 8), BINS - 1);
         assert_eq!(bin_of(u64::MAX, 0), BINS - 1);
+    }
+
+    #[test]
+    fn counting_zeros_gives_the_top_bit_and_the_next_four_on_any_machine() {
+        assert_eq!([1, 2, 3].map(sixteenths_by_zeros), [0, 16, 24]);
+        for top in 4..64 {
+            for next in 0..16 {
+                let least = u64::from(16 + next) << (top - 4);
+                let most = least + ((1 << (top - 4)) - 1);
+                assert_eq!([least, most].map(sixteenths_by_zeros), [top * 16 + next; 2]);
+            }
+        }
     }
 
     #[test]

@@ -400,4 +400,5 @@ pub(crate) fn dismantle(placement: &mut impl Placement, supply: &mut dyn Supply)
 }
 
 #[cfg(test)]
+#[cfg(not(loom))]
 mod corruption;

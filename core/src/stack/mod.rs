@@ -267,4 +267,5 @@ impl<S: Storage> fmt::Debug for Stack<S> {
 }
 
 #[cfg(test)]
+#[cfg(not(loom))]
 mod corruption;

@@ -1,8 +1,9 @@
 //! Placements with no pool.
 
 use crate::rig::device;
+use stowmem_core::internal::Bare;
 use stowmem_core::{
-    Bare, BareHeap, Block, BlockState, Error, Fixed, Growing, KIB, Limit, MIB, Request, SizeClasses,
+    BareHeap, Block, BlockState, Error, Fixed, Growing, KIB, Limit, MIB, Request, SizeClasses,
 };
 
 type TestHeap = BareHeap<Fixed<8>>;
@@ -26,7 +27,7 @@ fn heap(address: u64, size: u64) -> TestHeap {
 
 #[test]
 fn a_range_is_cut_to_whole_granules_and_must_hold_one() {
-    let mut heap = TestHeap::with_granule(16).unwrap();
+    let mut heap = TestHeap::with_granule(16);
     for (address, size) in [(0, 0), (0, 15), (1, 30), (u64::MAX - 3, 3)] {
         let outcome = heap.add_range(address, size);
         assert!(matches!(outcome, Err(Error::InvalidArgument(_))));

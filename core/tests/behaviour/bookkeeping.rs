@@ -4,9 +4,10 @@ use crate::paged::Spy;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use stowmem_core::backend::Window;
+use stowmem_core::internal::Bare;
 use stowmem_core::{
-    Bare, BareHeap, Buddy, Error, Fixed, GIB, Growing, Heap, KIB, LockedPool, MIB, Pool, Request,
-    Router, SizeClasses, Stack,
+    BareHeap, Buddy, Error, Fixed, GIB, Growing, Heap, KIB, LockedPool, MIB, Pool, Request, Router,
+    SizeClasses, Stack,
 };
 
 thread_local! {

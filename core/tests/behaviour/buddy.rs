@@ -6,7 +6,7 @@ use stowmem_core::{Buddy, Error, Growing, KIB, MIB, Mark, Pool, Request};
 use stowmem_sim::{Call, Fault, Sim};
 
 fn pool(region: u64, capacity: u64) -> Pool<Buddy<Growing>, Sim> {
-    Pool::new(Buddy::new().region_size(region), device(capacity))
+    Pool::new(Buddy::new().region_bytes(region), device(capacity))
 }
 
 fn aligned(size: u64) -> Pool<Buddy<Growing>, Window> {

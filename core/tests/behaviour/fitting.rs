@@ -2,6 +2,7 @@
 
 use crate::paged::{PAGE, Paged, Spy, fenced, paged, span, vacate};
 use crate::rig::{A, B, Done, Waits, on};
+use stowmem_core::internal::HeapTuning;
 use stowmem_core::{Error, GIB, Heap, KIB, MIB, Mark, Pool, Request, Timeline};
 
 /// Gives each timeline its own lists.
@@ -33,13 +34,16 @@ fn small_long_lived_and_other_blocks_each_keep_to_their_own_addresses() {
 #[test]
 fn a_heaps_granule_is_any_power_of_two_up_to_a_gibibyte() {
     for granule in [1, 16, GIB] {
-        let mut pool: Paged = Pool::new(Heap::with_granule(granule).unwrap(), Spy::new(GIB));
+        let mut pool: Paged = Pool::new(Heap::new().granule(granule), Spy::new(GIB));
         let request = Request::new(1).align(granule);
         assert_eq!(pool.scoped(1, |_, block| block.size()), Ok(granule));
         assert!(pool.try_alloc(&request).is_some());
         pool.check().unwrap();
     }
-    let refusal = |granule| Heap::<stowmem_core::Growing>::with_granule(granule).unwrap_err();
+    let refusal = |granule| {
+        let mut pool: Paged = Pool::new(Heap::new().granule(granule), Spy::new(4 * GIB));
+        pool.alloc(1).unwrap_err()
+    };
     assert_eq!(refusal(24), Error::BadAlignment { align: 24 });
     assert!(matches!(refusal(2 * GIB), Error::InvalidArgument(_)));
 }

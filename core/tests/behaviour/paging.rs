@@ -21,7 +21,7 @@ fn a_heap_grows_to_its_slack_over_the_live_peak_and_then_moves_idle_memory() {
     let _within = pool.alloc(40 * MIB).unwrap();
     assert_eq!(pool.backend().sim.calls(Call::Unmap), 0);
     let _past = pool.alloc(60 * MIB).unwrap();
-    assert_eq!(pool.backend().sim.peak_bytes(), 1040 * MIB);
+    assert_eq!(pool.backend().sim.peak_held_bytes(), 1040 * MIB);
     pool.check().unwrap();
 }
 

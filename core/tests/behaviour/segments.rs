@@ -41,7 +41,7 @@ fn a_new_segment_within_the_slack_is_preferred_to_a_wait() {
 
 #[test]
 fn a_refusal_tells_fragmented_from_full_and_counts_what_is_free() {
-    let mut pool = pool(Heap::new().segment_bytes(8 * KIB), 10 * KIB);
+    let mut pool = pool(Heap::new().region_bytes(8 * KIB), 10 * KIB);
     let blocks = [1, 1, 1, 2, 1, 2].map(|size| pool.alloc(size * KIB).unwrap());
     let [first, _, third, fourth, ..] = blocks;
     pool.free(first).unwrap();

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
+use stowmem_core::internal::Account;
 use stowmem_core::{Budget, Error, Limit, Reservation, Waiting};
 
 fn root(limit: u64) -> Budget<'static> {
@@ -141,7 +142,7 @@ fn a_cancelled_wait_gives_up_its_place_and_its_bytes() {
 #[test]
 fn an_account_is_paid_for_once_and_asks_its_parent_only_for_an_overdraft() {
     let outer = root(10);
-    let account = outer.reserve(6).unwrap().into_account("mine").unwrap();
+    let account = Account::new(outer.reserve(6).unwrap(), "mine").unwrap();
     let mut drawn = account.budget().reserve(6).unwrap();
     assert_eq!((account.bytes(), outer.used_bytes()), (6, 6));
     assert!(drawn.grow(1).is_err());
@@ -157,7 +158,7 @@ fn an_account_is_paid_for_once_and_asks_its_parent_only_for_an_overdraft() {
 #[test]
 fn a_waiter_on_an_account_needs_nothing_of_a_full_parent() {
     let outer = root(6);
-    let account = outer.reserve(6).unwrap().into_account("mine").unwrap();
+    let account = Account::new(outer.reserve(6).unwrap(), "mine").unwrap();
     let drawn = account.budget().reserve(5).unwrap();
     let task = Task::waiting(account.budget(), 4);
     drop(drawn);

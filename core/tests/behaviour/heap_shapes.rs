@@ -1,9 +1,6 @@
 //! Groups, partial frees, resizing, long-lived blocks and trimming, through a pool.
-#![cfg(feature = "alloc")]
 
-mod rig;
-
-use rig::device;
+use crate::rig::device;
 use stowmem_core::backend::Window;
 use stowmem_core::{Backend, Block, Error, Growing, Heap, KIB, MIB, Mark, Pool, Request};
 use stowmem_sim::{Call, Fault, Sim};

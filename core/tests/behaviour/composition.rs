@@ -1,8 +1,6 @@
 //! Pools on pools, routers, and pools shared between threads.
 
-mod rig;
-
-use rig::{A, B, Done, device, on};
+use crate::rig::{A, B, Done, device, on};
 use std::cell::Cell;
 use stowmem_core::backend::{RawStream, Window};
 use stowmem_core::{

@@ -1,8 +1,6 @@
 //! Promises that a pool keeps whatever its placement.
 
-mod rig;
-
-use rig::{A, B, Done, Waits, device, on};
+use crate::rig::{A, B, Done, Waits, device, on};
 use stowmem_core::backend::Window;
 use stowmem_core::{
     Block, Buddy, BudgetCell, Budgets, Error, Fixed, Heap, Limit, LockedPool, MIB, Mark, Placement,

@@ -1,8 +1,6 @@
 //! What is particular to the buddy, the stack and the size classes.
 
-mod rig;
-
-use rig::{A, B, Done, Waits, device, on};
+use crate::rig::{A, B, Done, Waits, device, on};
 use stowmem_core::backend::Window;
 use stowmem_core::internal::Bare;
 use stowmem_core::{

@@ -1,5 +1,4 @@
 //! What the tests of pools share.
-#![allow(dead_code, reason = "each test file uses a part")]
 
 use stowmem_core::{Error, Mark, Progress, Request, Timeline};
 use stowmem_sim::Sim;

@@ -1,8 +1,6 @@
 //! Limits on pools, statistics, tags and what is printed.
 
-mod rig;
-
-use rig::{A, device};
+use crate::rig::{A, device};
 use stowmem_core::backend::Window;
 use stowmem_core::{
     Block, BudgetCell, Budgets, Counter, Error, Fixed, Heap, Limit, MIB, Mark, Pool, Request,

@@ -1,5 +1,4 @@
 //! What budgets and reservations promise.
-#![cfg(feature = "alloc")]
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use stowmem_core::{Budget, BudgetCell, Error, Limit, Unshared, name};
