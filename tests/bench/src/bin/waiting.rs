@@ -18,22 +18,39 @@ const SEATS: u64 = 4;
 const TURN: Duration = Duration::from_millis(1);
 const SPAN: Duration = Duration::from_secs(2);
 
-/// The most that the backend held beyond the last `window` tokens, as a sparse cache
-/// grew, and the cache's chunk size. The window moves `stride` bytes at a time.
-fn sparse_excess(window: u64, stride: u64) -> Result<(u64, u64), Error> {
-    let host = Host::new();
+const CHUNK_BYTES: u64 = 2 * MIB;
+
+/// The most bytes beyond the tokens.
+#[derive(Default)]
+struct Excess {
+    /// That the backend held.
+    held: u64,
+    /// In the pages that the tokens lie in, which no allocator can do without.
+    floor: u64,
+    /// That the backend held beyond those pages.
+    avoidable: u64,
+}
+
+/// Grows a sparse cache, which keeps the last `window` tokens. The window moves
+/// `stride` bytes at a time.
+fn sparse_excess(window: u64, stride: u64) -> Result<Excess, Error> {
+    let host = Host::builder().page_size(CHUNK_BYTES).build()?;
     let stream = Device::new(host.clone())?.new_stream()?;
-    let (mut cache, mut excess) = (stream.alloc_sparse(64 * GIB)?, 0);
+    let (mut cache, mut most) = (stream.alloc_sparse(64 * GIB)?, Excess::default());
     for tokens in 1..=TOKENS {
         let start = tokens.saturating_sub(window) * TOKEN_BYTES / stride * stride;
+        let end = tokens * TOKEN_BYTES;
         cache.release(&stream, ..start)?;
         stream.synchronize()?;
-        cache.back(&stream, start..tokens * TOKEN_BYTES)?;
+        cache.back(&stream, start..end)?;
         // This gives back the chunks whose release was waiting for the stream.
         stream.device().stats();
-        excess = excess.max(host.held_bytes() - cache.backed_bytes());
+        let pages = (end.div_ceil(CHUNK_BYTES) - start / CHUNK_BYTES) * CHUNK_BYTES;
+        most.held = most.held.max(host.held_bytes() - (end - start));
+        most.floor = most.floor.max(pages - (end - start));
+        most.avoidable = most.avoidable.max(host.held_bytes() - pages);
     }
-    Ok((excess, cache.chunk_bytes()))
+    Ok(most)
 }
 
 /// The same for a growing cache in a plain buffer, which doubles when it is full.
@@ -126,23 +143,23 @@ fn contests() -> Result<[(&'static str, Contest); 3], Error> {
 }
 
 fn main() -> Result<ExitCode, Error> {
-    let (growing, chunk_bytes) = sparse_excess(TOKENS, 1)?;
-    let by_chunks = sparse_excess(WINDOW, chunk_bytes)?.0;
+    let growing = sparse_excess(TOKENS, 1)?;
+    let by_chunks = sparse_excess(WINDOW, CHUNK_BYTES)?;
+    let by_tokens = sparse_excess(WINDOW, 1)?;
+    let chunks = |bytes: u64| bytes as f64 / CHUNK_BYTES as f64;
     println!(
-        "| {TOKENS} tokens of {} KiB | Most chunks held beyond the tokens |\n|---|--:|",
+        "| {TOKENS} tokens of {} KiB | Most chunks held beyond the tokens | Of those, in pages that hold tokens |\n|---|--:|--:|",
         TOKEN_BYTES / KIB
     );
     for (name, excess) in [
-        ("sparse, growing", growing),
-        ("sparse, a window released by chunks", by_chunks),
-        (
-            "sparse, a window released by tokens",
-            sparse_excess(WINDOW, 1)?.0,
-        ),
-        ("plain, doubling", doubling_excess()?),
+        ("sparse, growing", &growing),
+        ("sparse, a window released by chunks", &by_chunks),
+        ("sparse, a window released by tokens", &by_tokens),
     ] {
-        println!("| {name} | {:.2} |", excess as f64 / chunk_bytes as f64);
+        let (held, floor) = (chunks(excess.held), chunks(excess.floor));
+        println!("| {name} | {held:.3} | {floor:.3} |");
     }
+    println!("| plain, doubling | {:.3} | |", chunks(doubling_excess()?));
 
     let contests = contests()?;
     println!(
@@ -165,8 +182,13 @@ fn main() -> Result<ExitCode, Error> {
     let Contest { turns, cores, .. } = &contests[0].1;
     let targets = [
         (
-            "at most one chunk more",
-            growing.max(by_chunks) <= chunk_bytes,
+            "under one chunk more, for a range that starts on a chunk",
+            growing.held.max(by_chunks.held) < CHUNK_BYTES,
+        ),
+        (
+            "under one for each ragged end, and no page without a backed byte",
+            by_tokens.held < 2 * CHUNK_BYTES
+                && growing.avoidable + by_chunks.avoidable + by_tokens.avoidable == 0,
         ),
         (
             "none starves: each has half the turns of any other",
