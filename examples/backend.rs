@@ -1,12 +1,12 @@
 //! The examples' one option.
 
-use stowmem::{Device, DeviceBuilder, cuda::Cuda, host::Host};
+use stowmem::{Backend, cuda::Cuda, host::Host};
 
-/// Starts on a device on the host, or with `--cuda` on the first GPU.
-pub fn from_arguments() -> Result<DeviceBuilder, Box<dyn std::error::Error>> {
+/// The host, or with `--cuda` the first GPU.
+pub fn from_arguments() -> Result<Box<dyn Backend + Send + Sync>, Box<dyn std::error::Error>> {
     match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
-        [] => Ok(Device::builder(Host::new())),
-        [flag] if flag == "--cuda" => Ok(Device::builder(Cuda::open(0)?)),
+        [] => Ok(Box::new(Host::new())),
+        [flag] if flag == "--cuda" => Ok(Box::new(Cuda::open(0)?)),
         _ => Err("the only option is --cuda".into()),
     }
 }

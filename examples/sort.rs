@@ -96,7 +96,7 @@ fn query(device: &Device, queries: &Budget, number: u64) -> Result<(), Error> {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let queries = Budget::new("queries", 4 * GRANT_BYTES)?;
-    let device = backend::from_arguments()?
+    let device = Device::builder(backend::from_arguments()?)
         .limit(DEVICE_BYTES)
         .budget(&queries)
         .spill_to_host(DEVICE_BYTES)

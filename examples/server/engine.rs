@@ -69,10 +69,7 @@ impl Engine {
     }
 
     /// Serves jobs until there can be no more.
-    pub async fn run(
-        mut self,
-        mut inbox: mpsc::UnboundedReceiver<Job>,
-    ) -> Result<(Tally, Self), Error> {
+    pub async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Job>) -> Result<Tally, Error> {
         let mut jobs = VecDeque::new();
         loop {
             jobs.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
@@ -82,7 +79,7 @@ impl Engine {
             let Some(model) = jobs.front().map(|job| job.model) else {
                 match inbox.recv().await {
                     Some(job) => jobs.push_back(job),
-                    None => return Ok((std::mem::take(&mut self.tally), self)),
+                    None => return Ok(self.tally),
                 }
                 continue;
             };

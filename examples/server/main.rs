@@ -2,7 +2,8 @@
 //!
 //! Two tenants have their own budgets. The busy one has more requests and more models
 //! than fit, so its requests wait in line and its weights are offloaded. The quiet one
-//! stays within its budget, and never notices.
+//! stays within its budget, and never notices. The backend and the file count their waits by
+//! thread, and none may be the executor's.
 //!
 //! Run it with `cargo run --example server`, and add `-- --cuda` for a GPU.
 
@@ -10,11 +11,14 @@
 mod backend;
 mod engine;
 mod model;
+mod watch;
 
 use engine::{Engine, Job, grow};
 use model::{TOKEN_BYTES, WEIGHT_BYTES, expected_cache, slot};
+use stowmem::host::SwapSpace;
 use stowmem::{Budget, Device, Error, GIB, MIB, Request};
 use tokio::sync::{mpsc, oneshot};
+use watch::{FOR_STREAMS, FOR_THE_DISK, Watched, as_executor};
 
 /// What a cache grows by.
 const PAGE_BYTES: u64 = 2 * MIB;
@@ -94,10 +98,16 @@ async fn clients(tenant: Tenant, models: u8, count: u8) -> Result<usize, Error> 
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let device = backend::from_arguments()?
+    let space = SwapSpace::create(std::env::temp_dir())?;
+    space.intercept(|_| {
+        FOR_THE_DISK.note();
+        Ok(())
+    });
+    let device = Device::builder(Watched(backend::from_arguments()?))
         .limit(2 * TENANT_BYTES)
+        .wait_only_when_full(true)
         .spill_to_host(WEIGHT_BYTES)
-        .spill_to_dir(std::env::temp_dir())
+        .spill_to_space(space)
         .build()?;
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
 
@@ -121,10 +131,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         ));
     }
 
+    // Loading the models did wait, before the executor began.
+    let waits = || [&FOR_STREAMS, &FOR_THE_DISK].map(watch::Waits::take);
+    waits();
+
     for (budget, caches, count, served, clients) in tenants {
-        // The engine is dropped here, since that frees its swap space.
-        let (tally, _) = runtime.block_on(served)??;
-        let (answered, waited) = (runtime.block_on(clients)??, caches.stats().refusals);
+        let tally = as_executor(|| runtime.block_on(served))??;
+        let answered = as_executor(|| runtime.block_on(clients))??;
+        let waited = caches.stats().refusals;
         println!(
             "{}: {answered} of {count} requests answered rightly, {waited} waited in line, {tally:?}",
             budget.name()
@@ -136,6 +150,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
         assert_eq!(budget.used_bytes(), 0);
     }
+    let [[streams, streams_here], [disk, disk_here]] = waits();
+    println!(
+        "the executor waited {streams_here} times for streams and {disk_here} for the disk; \
+         other threads did {streams} and {disk} times"
+    );
+    assert!(streams_here + disk_here == 0 && streams > 0 && disk > 0);
+    as_executor(|| device.synchronize())?;
+    assert_eq!(FOR_STREAMS.take()[1], 1, "a wait here would have been seen");
+
     device.trim(0)?;
     let stats = device.stats();
     assert_eq!(stats.held_bytes, 0);

@@ -40,6 +40,7 @@ impl Stream {
             .first_byte(request.flags)
             .filter(|_| !buffer.is_empty())
         {
+            self.refuse_blocking_fill(request.flags, &buffer.uses)?;
             self.fill(&mut buffer, byte)?;
         }
         Ok(buffer)

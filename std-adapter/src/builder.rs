@@ -5,6 +5,7 @@ use crate::device::{AnyBackend, Shared};
 use crate::shortage::Handler;
 use crate::spill::{SpillSettings, Tiers};
 use crate::sync::{Mutex, QuickMutex};
+use crate::workers::Workers;
 use crate::{Budget, Device, Error, Limit, Recording, Shortage, Stream};
 use std::fmt;
 use std::sync::Arc;
@@ -116,9 +117,11 @@ impl DeviceBuilder {
             .recording
             .map_or_else(Recording::from_environment, Ok)?;
         let pool = Pool::with_budgets(self.heap, self.backend.clone(), Budgets::held(held.clone()));
+        let workers = Workers::default();
         let shared = Shared {
             central: QuickMutex::new(Central::new(pool)),
-            tiers: Tiers::new(&self.backend, self.spill)?,
+            tiers: Tiers::new(&self.backend, self.spill, &workers)?,
+            workers,
             backend: self.backend,
             held,
             budget: self.budget,

@@ -7,6 +7,7 @@ use crate::record::Recorder;
 use crate::shortage::Handler;
 use crate::spill::Tiers;
 use crate::sync::{Mutex, QuickMutex};
+use crate::workers::Workers;
 use crate::{Backend, Budget, DeviceBuilder, Error, Stream};
 use std::fmt;
 use std::sync::Arc;
@@ -31,6 +32,7 @@ pub(crate) struct Shared {
     pub handler: Option<Handler>,
     pub poison: bool,
     pub tiers: Tiers,
+    pub workers: Workers,
     pub recorder: Option<Recorder>,
     pub parked: Mutex<Parked>,
     pub lenders: crate::subpool::Lenders,
@@ -76,11 +78,14 @@ impl Device {
     /// held, or none is idle. If it must, it waits for work on freed buffers.
     /// Live buffers keep their addresses. Returns the bytes given back.
     ///
+    /// It also waits until the space of freed copies in the scratch file is back with the disk.
+    ///
     /// # Errors
     /// The backend's. What it refused is still held, and usable.
     pub fn trim(&self, target_bytes: u64) -> Result<u64, Error> {
         let shared = self.shared();
-        self.reclaim(true)?;
+        shared.tiers.trash.empty();
+        self.reclaim(true, None)?;
         let trim = || {
             let central = &mut *shared.central.lock();
             central.drain_caches();

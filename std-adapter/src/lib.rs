@@ -57,6 +57,7 @@ mod transfer;
 mod uses;
 mod view;
 mod waiting;
+mod workers;
 
 pub use buffer::Buffer;
 pub use builder::DeviceBuilder;
@@ -72,8 +73,8 @@ pub use request::Request;
 pub use shortage::Shortage;
 pub use sparse::SparseBuffer;
 pub use spill::{
-    Contents, Eviction, Pending, Pin, PinMut, PinSet, Pins, SpillOwner, SpillStats, Spillable,
-    Tier, TierStats,
+    Contents, Eviction, Pin, PinMut, PinSet, Pins, SpillOwner, SpillStats, Spillable, Tier,
+    TierStats,
 };
 pub use stats::Stats;
 pub use stream::Stream;
@@ -81,6 +82,7 @@ pub use subpool::{ClassPool, Piece, ScratchStack};
 pub use sync::StdLock;
 pub use view::{View, ViewMut};
 pub use waiting::{Attachment, Wait};
+pub use workers::Pending;
 
 /// Placements, pools and the backend traits, for use without streams or `std`.
 pub use stowmem_core as core;

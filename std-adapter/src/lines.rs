@@ -71,13 +71,16 @@ impl Lines {
             slot.follows.clear();
             return Ok(Some(index));
         }
+        let timeline = Timeline::new(self.slots.len());
+        // One that ended with an event comes free by itself, so it is waited for only as a last resort.
+        let comes_free = |line: &Line| line.has_ended() && line.can_signal(line.open_epoch());
         let abandoned = self
             .slots
             .iter()
             .filter(|slot| slot.stream.strong_count() == 0)
             .filter(|slot| !slot.had_addresses || slot.line.has_ended())
+            .filter(|slot| timeline.is_none() || !comes_free(&slot.line))
             .count();
-        let timeline = Timeline::new(self.slots.len());
         if abandoned >= MAX_ABANDONED || (timeline.is_none() && abandoned > 0) {
             return Ok(None);
         }

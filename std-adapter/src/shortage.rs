@@ -3,6 +3,7 @@
 
 use crate::central::DevicePool;
 use crate::request::Flags;
+use crate::spill::refuser;
 use crate::sync::thread_local;
 use crate::{Error, Request, Stream};
 use std::cell::Cell;
@@ -96,8 +97,10 @@ impl Stream {
         mut attempt: impl FnMut() -> Result<T, Error>,
     ) -> Result<T, Error> {
         let may_block = !request.flags.contains(Flags::NEVER_BLOCK);
+        let charged = request.budget.or(self.shared().budget.as_ref());
+        let reclaim = |error: &Error| self.device().reclaim(may_block, refuser(charged, error));
         let mut attempt = || match attempt() {
-            Err(error) if error.is_shortage() && self.device().reclaim(may_block)? => attempt(),
+            Err(error) if error.is_shortage() && reclaim(&error)? => attempt(),
             outcome => outcome,
         };
         self.with_handler(request, || self.with_eviction(request, &mut attempt))

@@ -2,10 +2,13 @@
 
 use crate::graph::Access;
 use crate::host_memory::pointer_to;
+use crate::line::Fence;
+use crate::request::Flags;
 use crate::uses::Uses;
 use crate::view::Span;
 use crate::{Error, MIB, Plain, Stream, View, ViewMut};
 use std::mem::ManuallyDrop;
+use stowmem_core::Mark;
 use stowmem_core::backend::Copies;
 
 /// The most that a blocking copy moves at a time.
@@ -69,6 +72,18 @@ impl Stream {
         }
         // SAFETY: the range is this device's and live, and its uses are ordered and outlived.
         unsafe { copies.fill(self.raw(), address, byte, to.len()) }
+    }
+
+    /// Fails if a request may never block, and [`Stream::fill`] could wait on the host.
+    pub(crate) fn refuse_blocking_fill(&self, flags: Flags, uses: &Uses) -> Result<(), Error> {
+        let would_block = || match self.copies() {
+            Ok(_) => uses.would_block(self),
+            Err(_) => !uses.fences().iter().all(Fence::is_finished),
+        };
+        if flags.contains(Flags::NEVER_BLOCK) && would_block() {
+            return Err(Error::WouldBlock { mark: Mark::IDLE });
+        }
+        Ok(())
     }
 
     /// Queues a copy: within this device, between it and a peer, or between it

@@ -125,6 +125,15 @@ impl Uses {
         Ok(())
     }
 
+    /// Whether readying `stream` could take a wait on the host.
+    pub fn would_block(&self, stream: &Stream) -> bool {
+        self.fences().iter().any(|fence| {
+            let can_follow = stream.shares_events_with(&fence.line.backend).is_some()
+                && fence.line.can_signal(fence.epoch);
+            !(Arc::ptr_eq(&fence.line, stream.line()) || can_follow || fence.is_finished())
+        })
+    }
+
     /// Blocks until the host can read. A use that the caller recorded may be a write.
     pub fn wait_for_writes(&self) -> Result<(), Error> {
         let recorded = |reader: &Reader| reader.recorded.then(|| Fence::now(reader.stream.line()));

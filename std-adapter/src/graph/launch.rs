@@ -59,7 +59,8 @@ impl<'a> Launch<'a> {
     }
 
     /// Gives it a spillable buffer that the graph reads. The launch pins it, which
-    /// blocks if it is away: pin it beforehand to avoid that. Unless it
+    /// blocks if it is away: to avoid that, give [`Launch::reads`] a pin from
+    /// [`PinSet::pin_later`]. Unless it
     /// [keeps its address](crate::Request::keep_address), it may have moved since the capture.
     pub fn pins(mut self, buffer: &Spillable) -> Self {
         self.pins = self.pins.read(buffer);

@@ -10,7 +10,9 @@ use crate::Error;
 use crate::central::{Central, DevicePool};
 use crate::device::AnyBackend;
 use crate::line::Fence;
+use crate::uses::Uses;
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 use stowmem_core::backend::Pages;
@@ -70,6 +72,51 @@ impl Drop for Space {
     }
 }
 
+/// The chunks that one call has taken so far. Unless it keeps them, they leave again: after
+/// an error, or a panic in the user's handler.
+pub(crate) struct Taken<'a> {
+    space: &'a Arc<Space>,
+    uses: &'a Uses,
+    /// Those that were leaving, and may still have work on them.
+    pub revived: Chunks,
+    pub new: Chunks,
+    /// Those that the backend would not map.
+    pub loose: Vec<LentChunk>,
+}
+
+impl<'a> Taken<'a> {
+    /// Starts with the chunks in `range` that have yet to leave.
+    pub fn new(space: &'a Arc<Space>, uses: &'a Uses, range: &Range<u64>) -> Self {
+        Self {
+            space,
+            uses,
+            revived: (uses.home.shared().central.lock().leaving).revive(space, range),
+            new: Chunks::new(),
+            loose: Vec::new(),
+        }
+    }
+
+    pub fn keep(mut self) -> Chunks {
+        self.new.append(&mut self.revived);
+        take(&mut self.new)
+    }
+}
+
+impl Drop for Taken<'_> {
+    fn drop(&mut self) {
+        if self.revived.is_empty() && self.new.is_empty() && self.loose.is_empty() {
+            return;
+        }
+        let fences = self.uses.fences();
+        let mut central = self.uses.home.shared().central.lock();
+        let leaving = &mut central.leaving;
+        leaving.add(self.space, take(&mut self.revived), fences);
+        leaving.add(self.space, take(&mut self.new), Vec::new());
+        leaving.loose.append(&mut self.loose);
+        central.reap_chunks();
+    }
+}
+
 /// The chunks of one release.
 struct Release {
     space: Arc<Space>,
@@ -82,7 +129,7 @@ struct Release {
 pub(crate) struct Leaving {
     releases: Vec<Release>,
     /// Mapped nowhere.
-    pub loose: Vec<LentChunk>,
+    loose: Vec<LentChunk>,
 }
 
 impl Leaving {
@@ -97,7 +144,7 @@ impl Leaving {
     }
 
     /// Takes back the chunks in `range` that are still mapped.
-    pub fn revive(&mut self, space: &Arc<Space>, range: &Range<u64>) -> Chunks {
+    fn revive(&mut self, space: &Arc<Space>, range: &Range<u64>) -> Chunks {
         let mut revived = Chunks::new();
         self.releases.retain_mut(|release| {
             if Arc::ptr_eq(&release.space, space) {
@@ -141,7 +188,7 @@ impl Leaving {
             }
             !release.chunks.is_empty()
         });
-        for lent in std::mem::take(&mut self.loose) {
+        for lent in take(&mut self.loose) {
             // SAFETY: a loose chunk is mapped nowhere.
             if let Err(refused) = unsafe { pool.return_chunk(lent) } {
                 self.loose.push(refused.value);

@@ -4,7 +4,7 @@
 //!     and its budget is charged for just those.
 //! S2. Views reach only backed bytes, and borrow the buffer, so no safe call
 //!     queues work on addresses that may lose their backing first.
-//! S3. A call that fails leaves the same ranges backed.
+//! S3. A call that fails or unwinds leaves the same ranges backed.
 
 mod backing;
 mod ranges;
@@ -12,16 +12,17 @@ mod ranges;
 pub(crate) use backing::Leaving;
 pub(crate) use ranges::Ranges;
 
+use crate::central::DevicePool;
 use crate::record::Action;
 use crate::request::Flags;
 use crate::uses::Uses;
 use crate::view::Span;
 use crate::{Error, Request, Reservation, Stream, View, ViewMut};
-use backing::{Chunks, Space, pages_of};
+use backing::{Chunks, Space, Taken, pages_of};
 use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
-use stowmem_core::{LentChunk, Name};
+use stowmem_core::{LentChunk, Name, Progress};
 
 /// A long range of device addresses, of which only the backed parts cost memory.
 /// Its address never changes.
@@ -147,9 +148,13 @@ impl SparseBuffer {
         if gaps.is_empty() {
             return Ok(());
         }
+        let first_byte = stream.first_byte(self.flags);
+        if first_byte.is_some() {
+            stream.refuse_blocking_fill(self.flags, &self.uses)?;
+        }
         self.hold_chunks(stream, &range)?;
         self.backed.insert(range);
-        let Some(byte) = stream.first_byte(self.flags) else {
+        let Some(byte) = first_byte else {
             return Ok(());
         };
         let fill = |gap: &Range<u64>| stream.fill(self.view_mut(gap.clone())?, byte);
@@ -283,42 +288,40 @@ impl SparseBuffer {
             Some(_) => stream.charge(&request).inspect_err(failed)?,
             None => None,
         };
-        let central = &stream.shared().central;
-        let revived = central.lock().leaving.revive(&self.space, &wide);
-        let (mut new, mut loose) = (Chunks::new(), Vec::new());
-        let outcome = stream.serve(&request, |pool, progress| {
-            let got: u64 = revived.iter().chain(&new).map(size_of).sum();
+        let mut taken = Taken::new(&self.space, &self.uses, &wide);
+        let Taken {
+            revived,
+            new,
+            loose,
+            ..
+        } = &mut taken;
+        let gather = |pool: &mut DevicePool, progress: &mut dyn Progress| {
+            let got: u64 = revived.iter().chain(&*new).map(size_of).sum();
             pool.make_room(lacking - got, progress)?;
             let mut chunk = self.chunk_at(wide.start);
             while chunk.start < wide.end {
                 let at = chunk.start;
-                if !([&self.chunks, &revived, &new].iter()).any(|held| held.contains_key(&at)) {
+                if !([&self.chunks, revived, new].iter()).any(|held| held.contains_key(&at)) {
                     let request = request.block.with_size(chunk.end - at);
-                    new.insert(
-                        at,
-                        self.space.back(at, request, pool, progress, &mut loose)?,
-                    );
+                    new.insert(at, self.space.back(at, request, pool, progress, loose)?);
                 }
                 chunk = self.chunk_at(chunk.end);
             }
             Ok(())
-        });
-        central.lock().leaving.loose.append(&mut loose);
-        if outcome.is_ok() {
-            self.record(Action::Allocate, revived.keys().chain(new.keys()));
-            self.chunks.extend(revived.into_iter().chain(new));
-            if let Some((all, more)) = self.charge.as_mut().zip(charge) {
-                let merged = all.merge(more);
-                debug_assert!(merged.is_ok(), "both are of the buffer's budget");
-            }
-        } else {
-            let fences = self.uses.fences();
-            let mut central = central.lock();
-            central.leaving.add(&self.space, revived, fences);
-            central.leaving.add(&self.space, new, Vec::new());
-            central.reap_chunks();
+        };
+        if let Err(error) = stream.serve(&request, gather) {
+            drop(taken);
+            failed(&error);
+            return Err(error);
         }
-        outcome.inspect_err(failed)
+        let chunks = taken.keep();
+        self.record(Action::Allocate, chunks.keys());
+        self.chunks.extend(chunks);
+        if let Some((all, more)) = self.charge.as_mut().zip(charge) {
+            let merged = all.merge(more);
+            debug_assert!(merged.is_ok(), "both are of the buffer's budget");
+        }
+        Ok(())
     }
 
     /// In a recording, each chunk is a block.

@@ -1,14 +1,13 @@
 //! The owner's handle to a spillable buffer.
 
-use super::crew::Pending;
-use super::entry::{Entry, Phase};
+use super::entry::Entry;
 use super::group::{PinSet, Pins};
-use super::pin::{Pin, PinMut};
+use super::pin::{Hold, Pin, PinMut};
 use super::policy::Eviction;
 use super::registry::{Shelf, Tier};
 use super::resident::{Memory, Resident};
 use crate::request::Flags;
-use crate::{Buffer, Device, Error, Rejected, Request, Stream};
+use crate::{Buffer, Device, Error, Pending, Rejected, Request, Stream};
 use std::fmt;
 use std::sync::Arc;
 
@@ -97,6 +96,9 @@ impl Buffer {
 impl Spillable {
     /// Hands out an entry that is whole, which from now on can be found by its tag.
     pub(super) fn new(entry: Arc<Entry>) -> Self {
+        if entry.origin.is_some() {
+            entry.in_weights.get_or_init(|| entry.list(Shelf::Weights));
+        }
         if entry.tag.is_some() {
             let list = || (entry.tiers().registry).list(Arc::downgrade(&entry), entry.len, None);
             entry.tagged.get_or_init(list);
@@ -110,7 +112,7 @@ impl Spillable {
         state.copies.modified = entry.len > 0;
         state.copies.device = Some(Arc::new(Resident {
             memory,
-            _listing: entry.list(Shelf::Device),
+            listing: entry.list(Shelf::Device),
         }));
         drop(state);
         Self::new(entry)
@@ -164,7 +166,7 @@ impl Spillable {
     /// As [`Spillable::pin`], and [`Error::Pinned`] while it has any other pin.
     #[inline]
     pub fn pin_mut(&self, stream: &Stream) -> Result<PinMut, Error> {
-        Ok(self.0.pin(stream, true)?.into_writer().0)
+        self.0.pin(stream, true).map(Hold::into_writer)
     }
 
     /// As [`Spillable::pin`], but it never waits for a stream or a disk.
@@ -202,7 +204,7 @@ impl Spillable {
     /// As [`Spillable::move_to`], on a worker thread. One buffer's moves run in order.
     pub fn start_move_to(&self, tier: Tier) -> Pending {
         let entry = self.0.clone();
-        self.start(move || entry.move_to(tier))
+        self.0.start(move || entry.move_to(tier))
     }
 
     /// Starts to bring it to the device, beside whatever else runs, for a later pin on `stream`.
@@ -215,19 +217,16 @@ impl Spillable {
             return Pending::ready(Err(error));
         }
         let (entry, stream) = (self.0.clone(), stream.clone());
-        self.start(move || entry.bring_in(&stream).map(drop))
-    }
-
-    fn start(&self, job: impl FnOnce() -> Result<(), Error> + Send + 'static) -> Pending {
-        self.0.crew.start(&self.0, job)
+        self.0.start(move || entry.bring_in(&stream).map(drop))
     }
 
     /// Frees every copy with no write. It then reads as zeros, or as its weight file.
+    /// It never blocks: a move that is under way frees them as it ends.
     ///
     /// # Errors
     /// [`Error::Pinned`].
     pub fn discard(&self) -> Result<(), Error> {
-        self.0.claim_unpinned(Phase::Moving)?.discard().map(drop)
+        self.0.discard()
     }
 
     /// Says how readily it is to be evicted.

@@ -1,16 +1,18 @@
 //! One spillable buffer's state, and the rights that threads take on it.
 
-use super::carry::{Slot, Source};
-use super::crew::Crew;
+use super::carry::Source;
+use super::lanes::Lanes;
 use super::policy::Usage;
 use super::registry::{Listing, Shelf, Tier};
 use super::resident::Resident;
 use super::tiers::{SpillOwner, Tiers};
+use super::trash::Disposable;
 use crate::cache::GRANULE;
 use crate::line::Fence;
 use crate::request::Flags;
 use crate::sync::{Condvar, Mutex, QuickGuard, QuickMutex};
-use crate::{Buffer, Error, Request, Reservation, SparseBuffer, Stream};
+use crate::workers::Share;
+use crate::{Buffer, Error, Pending, Request, Reservation, SparseBuffer, Stream};
 use std::sync::{Arc, OnceLock};
 use stowmem_core::Name;
 
@@ -25,7 +27,7 @@ pub(super) struct Entry {
     pub footprint: u64,
     pub owner: SpillOwner,
     pub home: Stream,
-    pub crew: Arc<Crew>,
+    pub lanes: Arc<Lanes>,
     /// What it holds until it is modified; zeros if `None`.
     pub origin: Option<Box<dyn Source>>,
     pub state: QuickMutex<State>,
@@ -35,17 +37,19 @@ pub(super) struct Entry {
     settled: Condvar,
     /// Set only once it is whole, since whoever finds it by its tag may move it.
     pub tagged: OnceLock<Listing>,
+    pub in_weights: OnceLock<Listing>,
 }
 
 pub(super) struct InHost {
-    pub buffer: Buffer,
     pub _listing: Listing,
+    pub buffer: Buffer,
 }
 
 pub(super) struct InFile {
-    pub slot: Box<dyn Slot>,
-    pub _charge: Reservation,
     pub _listing: Listing,
+    /// In the trash before the charge is refunded, so that whoever is charged next finds it there.
+    pub slot: Disposable,
+    pub _charge: Reservation,
 }
 
 /// A buffer's copies. Only a claim or a read pin clones one, so a write pin is alone with its own.
@@ -81,6 +85,8 @@ pub(super) struct State {
     /// Whether the write pin has taken the device's copy away.
     pub lent: bool,
     pub phase: Phase,
+    /// Whether it was discarded during the claim, which must see to that as it ends.
+    pub doomed: bool,
     pub usage: Usage,
 }
 
@@ -150,7 +156,6 @@ impl Entry {
             footprint = len.next_multiple_of(range.chunk_bytes());
             state.vacant = Some(range);
         }
-        let crew = Crew::of(home);
         Ok(Arc::new(Self {
             len,
             align: request.block.alignment(),
@@ -160,12 +165,13 @@ impl Entry {
             footprint: if len == 0 { 0 } else { footprint },
             owner,
             home: home.clone(),
-            crew,
+            lanes: Lanes::of(home),
             origin,
             state: QuickMutex::new(state),
             waiting: Mutex::default(),
             settled: Condvar::default(),
             tagged: OnceLock::new(),
+            in_weights: OnceLock::new(),
         }))
     }
 
@@ -190,6 +196,18 @@ impl Entry {
 
     pub fn list(self: &Arc<Self>, shelf: Shelf) -> Listing {
         (self.tiers().registry).list(Arc::downgrade(self), self.len, Some(shelf))
+    }
+
+    /// Has one of its owner's workers run `job`, after those already started for it.
+    pub fn start<T: Send + 'static>(
+        self: &Arc<Self>,
+        job: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Pending<T> {
+        let share = Share::Moves(self.owner.budget(Tier::Device).cloned());
+        let key = Some(Arc::as_ptr(self).addr());
+        let mut pending = self.home.shared().workers.start(share, key, job);
+        pending.registry = Some(self.tiers().registry.clone());
+        pending
     }
 
     /// Its state, once `waits_for` no longer accepts its phase.
@@ -231,6 +249,17 @@ impl Entry {
     }
 }
 
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // Now, since the device empties the trash as it goes, and `home` may be its last handle.
+        let copies = std::mem::take(&mut self.state.lock().copies);
+        drop((copies.device.and_then(Resident::take_apart), copies.file));
+        if let Some(origin) = self.origin.take() {
+            self.tiers().trash.put(origin);
+        }
+    }
+}
+
 /// The right to move a buffer. Pins wait for its end, so nobody changes the contents meanwhile.
 pub(super) struct Claim(pub Arc<Entry>);
 
@@ -242,7 +271,14 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.0.state.lock().phase = Phase::Still;
+        let mut state = self.0.state.lock();
+        // A pin that has come since is waiting for this claim, and has seen no contents yet.
+        while std::mem::take(&mut state.doomed) {
+            self.leave(state, std::mem::take);
+            state = self.0.state.lock();
+        }
+        state.phase = Phase::Still;
+        drop(state);
         drop(self.0.waiting.lock());
         self.0.settled.notify_all();
     }

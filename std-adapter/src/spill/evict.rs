@@ -37,7 +37,7 @@ struct Survey {
 }
 
 /// The budget, among `budget` and its ancestors, that `error` is the refusal of.
-fn refuser<'a>(budget: Option<&'a Budget>, error: &Error) -> Option<&'a Budget> {
+pub(crate) fn refuser<'a>(budget: Option<&'a Budget>, error: &Error) -> Option<&'a Budget> {
     let Error::OverLimit {
         budget: name,
         limit_bytes,

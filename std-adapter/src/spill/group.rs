@@ -3,10 +3,10 @@
 //! A pin never waits for another pin, so no order of pinning can deadlock.
 
 use super::Spillable;
-use super::crew::Pending;
 use super::entry::{Entry, Phase};
 use super::pin::{Hold, Pin, PinMut};
-use crate::{Error, Request, Stream};
+use super::tiers::Owner;
+use crate::{Error, Pending, Request, Stream};
 use std::fmt;
 use std::sync::Arc;
 use stowmem_core::Mark;
@@ -60,7 +60,7 @@ impl PinSet {
     /// As [`Spillable::pin`]. [`Error::NeverFits`] if together they are larger than the device.
     pub fn pin(&self, stream: &Stream) -> Result<Pins, Error> {
         stream.enter()?;
-        finish(self.gather(stream)?, stream, false)
+        finish(self.gather(stream)?, stream)
     }
 
     /// As [`PinSet::pin`], but it never waits for a stream or a disk.
@@ -73,7 +73,7 @@ impl PinSet {
         if (holds.iter()).any(|hold| !hold.is_ready() || hold.would_block(stream)) {
             return Err(Error::WouldBlock { mark: Mark::IDLE });
         }
-        finish(holds, stream, true)
+        finish(holds, stream)
     }
 
     /// As [`PinSet::pin`], with any waiting done by a worker thread. The stream must
@@ -87,7 +87,7 @@ impl PinSet {
             }
             (Err(Error::WouldBlock { .. }), Some((entry, _))) => {
                 let (set, stream) = (self.clone(), stream.clone());
-                entry.crew.start(entry, move || set.pin(&stream))
+                entry.start(move || set.pin(&stream))
             }
             (outcome, _) => Pending::ready(outcome),
         }
@@ -117,14 +117,20 @@ impl PinSet {
             });
         }
         drop(holds);
-        let turns = &stream.shared().tiers.turns;
         stream.with_handler(&Request::new(requested_bytes), || {
             if entries.len() == 1 {
                 return self.fetch(stream);
             }
-            // Groups that each fit can fail side by side, so one that does tries again alone.
-            match turns.beside_others(|| self.fetch(stream)) {
-                Err(error) if error.is_shortage() => turns.alone(|| self.fetch(stream)),
+            // Groups that each fit can fail side by side, so one that does tries again alone:
+            // within the budget that refused, which leaves other tenants' groups be.
+            let (owners, fetch) = (common_owners(&entries), || self.fetch(stream));
+            match beside_others(&owners, &fetch) {
+                Err(error) if error.is_shortage() => {
+                    let refuser = owners.iter().rposition(|owner| has_refused(owner, &error));
+                    let refuser = refuser.unwrap_or(owners.len() - 1);
+                    let alone = || owners[refuser].turns.alone(fetch);
+                    beside_others(&owners[refuser + 1..], &alone)
+                }
                 outcome => outcome,
             }
         })
@@ -153,24 +159,39 @@ impl PinSet {
     }
 }
 
+/// The owners that all of `entries` are nested in, innermost first. The last is everyone.
+fn common_owners<'a>(entries: &[&'a Arc<Entry>]) -> Vec<&'a Owner> {
+    let is_within = |entry: &Entry, outer| entry.owner.lineage().any(|it| std::ptr::eq(it, outer));
+    (entries[0].owner.lineage())
+        .filter(|&outer| entries.iter().all(|entry| is_within(entry, outer)))
+        .collect()
+}
+
+fn has_refused(owner: &Owner, error: &Error) -> bool {
+    let (Error::OverLimit { budget, .. } | Error::AllPinned { budget, .. }) = *error else {
+        return false;
+    };
+    (owner.device.as_ref()).is_some_and(|own| own.name() == budget)
+}
+
+/// Runs `section` in a shared turn of each of `owners`.
+fn beside_others<T>(owners: &[&Owner], section: &dyn Fn() -> T) -> T {
+    match owners.split_last() {
+        Some((outermost, rest)) => (outermost.turns).beside_others(|| beside_others(rest, section)),
+        None => section(),
+    }
+}
+
 /// Orders `stream` after conflicting work. Only if all of that succeeds does anything become dirty.
-fn finish(mut holds: Vec<Hold>, stream: &Stream, never_block: bool) -> Result<Pins, Error> {
+fn finish(mut holds: Vec<Hold>, stream: &Stream) -> Result<Pins, Error> {
     holds.iter_mut().try_for_each(|hold| hold.order(stream))?;
     let mut pins = Pins::default();
     for hold in holds {
-        if !hold.writes {
+        if hold.writes {
+            pins.writes.push(hold.into_writer());
+        } else {
             pins.reads.push(Pin(hold));
-            continue;
         }
-        let entry = hold.entry.clone();
-        let (pin, stale) = hold.into_writer();
-        if never_block && stale.is_some() {
-            drop(entry.crew.start(&entry, move || {
-                drop(stale);
-                Ok(())
-            }));
-        }
-        pins.writes.push(pin);
     }
     Ok(pins)
 }

@@ -10,15 +10,16 @@
 //! X5. A claim that is `Moving` waits for no other. One that is `Seeking` waits only
 //!     for those, or takes more claims in the registry's order. Neither calls the
 //!     user's handler. So waits form no cycle.
+//! X6. Giving up a copy waits for no stream and no disk, so any thread may drop a buffer.
 
 mod buffer;
 mod carry;
-mod crew;
 mod entry;
 mod evict;
 #[cfg(feature = "host")]
 mod file;
 mod group;
+mod lanes;
 mod moves;
 mod pin;
 mod policy;
@@ -26,18 +27,15 @@ mod registry;
 mod resident;
 mod sleep;
 mod tiers;
+mod trash;
 
 pub use buffer::Spillable;
-pub use crew::Pending;
+pub(crate) use evict::refuser;
 pub use group::{PinSet, Pins};
 pub use pin::{Pin, PinMut};
 pub use policy::Eviction;
+pub(crate) use registry::{Registry, Shelf};
 pub use registry::{SpillStats, Tier, TierStats};
 pub use sleep::Contents;
 pub use tiers::SpillOwner;
 pub(crate) use tiers::{SpillSettings, Tiers};
-
-/// The examples in the manual are tests.
-#[cfg(all(doctest, feature = "host"))]
-#[doc = include_str!("../../../docs/spilling.md")]
-struct Manual;

@@ -1,18 +1,37 @@
 //! The steps of a move. Each leaves the buffer whole if it fails (X1, X2).
 
 use super::carry::{self, Source};
-use super::entry::{Claim, Copies, Entry, InFile, InHost, Phase};
+use super::entry::{Claim, Copies, Entry, InFile, InHost, Phase, State};
 use super::evict::Vacate;
-use super::registry::{Shelf, Tier};
+use super::registry::{Listing, Shelf, Tier};
 use super::resident::{Memory, Resident};
+use super::trash::Disposable;
 use crate::line::Fence;
 use crate::record::Action;
+use crate::sync::QuickGuard;
 use crate::uses::Uses;
 use crate::{Error, KIB, Request, Stream, View, ViewMut};
 use std::sync::Arc;
 
 /// What a copy in the scratch file is charged a multiple of.
 const FILE_GRANULE: u64 = 4 * KIB;
+
+/// Device memory that a buffer is being brought to. After an error or a panic this frees
+/// it, and gives the buffer its addresses back.
+struct Arrival<'a> {
+    claim: &'a Claim,
+    memory: Option<Memory>,
+    listing: Option<Listing>,
+}
+
+impl Drop for Arrival<'_> {
+    fn drop(&mut self) {
+        self.listing.iter_mut().for_each(Listing::stop_counting);
+        if let Some(memory) = self.memory.take() {
+            self.claim.release(memory);
+        }
+    }
+}
 
 impl Entry {
     /// Brings it to the device, for use on `stream`. Says whether it was away.
@@ -42,6 +61,19 @@ impl Entry {
             claim.drop_copy(Tier::Host);
         }
         claim.depart()
+    }
+
+    /// Forgets the contents: now, or as the move under way ends.
+    pub fn discard(self: &Arc<Self>) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        if state.is_pinned() {
+            return Err(Error::Pinned);
+        }
+        state.doomed = true;
+        if state.phase == Phase::Still {
+            drop(self.claim(state, Phase::Moving));
+        }
+        Ok(())
     }
 }
 
@@ -85,39 +117,37 @@ impl Claim {
 
     fn arrive(&self, stream: &Stream) -> Result<(), Error> {
         let entry = &self.0;
-        let lane = entry.crew.lane()?;
+        let lane = entry.lanes.take()?;
         let last_work = entry.state.lock().last_work.clone();
         for fence in last_work.iter().filter(|fence| !fence.is_finished()) {
             (entry.tiers().registry).stalling(Shelf::Device, || fence.wait())?;
         }
-        let mut vacant = entry.state.lock().vacant.take();
-        if let Some(range) = &mut vacant {
-            range.uses = Uses::new(lane.clone());
-        }
-        let mut memory = match vacant {
+        let vacant = entry.state.lock().vacant.take();
+        let memory = match vacant {
             None => Memory::Block(lane.alloc(entry.request())?),
-            Some(mut range) => match range.back(&lane, ..) {
-                Ok(()) => Memory::Range(range),
-                Err(error) => {
-                    entry.state.lock().vacant = Some(range);
-                    return Err(error);
-                }
-            },
+            Some(mut range) => {
+                range.uses = Uses::new(lane.clone());
+                Memory::Range(range)
+            }
         };
-        // Listed before it is filled, so that those who run short can wait for it.
-        let listing = entry.list(Shelf::Device);
-        self.stop_seeking();
-        if let Err(error) = self.fill(&lane, memory.view_mut(), Shelf::Device, stream) {
-            self.release(memory);
-            return Err(error);
+        let mut arrival = Arrival {
+            claim: self,
+            memory: Some(memory),
+            listing: None,
+        };
+        let memory = arrival.memory.as_mut().expect("it was just put there");
+        if let Memory::Range(range) = memory {
+            range.back(&lane, ..)?;
         }
-        self.record(Action::Restore, &memory);
+        // Listed before it is filled, so that those who run short can wait for it.
+        arrival.listing = Some(entry.list(Shelf::Device));
+        self.stop_seeking();
+        self.fill(&lane, memory.view_mut(), Shelf::Device, stream)?;
+        self.record(Action::Restore, memory);
+        let whole = arrival.memory.take().zip(arrival.listing.take());
         let mut state = entry.state.lock();
         state.usage.note_arrival(entry.tiers().now());
-        state.copies.device = Some(Arc::new(Resident {
-            memory,
-            _listing: listing,
-        }));
+        state.copies.device = whole.map(|(memory, listing)| Arc::new(Resident { memory, listing }));
         Ok(())
     }
 
@@ -147,24 +177,33 @@ impl Claim {
 
     /// As [`Claim::depart`], after `edit`, which no pin sees half done. Gives the work on the memory.
     pub fn depart_with<T>(&self, edit: impl FnOnce(&mut Copies) -> T) -> Result<Vec<Fence>, Error> {
-        let mut state = self.0.state.lock();
+        let state = self.0.state.lock();
         if state.is_pinned() {
             return Err(Error::Pinned);
         }
+        Ok(self.leave(state, edit))
+    }
+
+    /// As [`Claim::depart_with`], when no pin has the memory.
+    pub fn leave<T>(
+        &self,
+        mut state: QuickGuard<'_, State>,
+        edit: impl FnOnce(&mut Copies) -> T,
+    ) -> Vec<Fence> {
         let resident = state.copies.device.take();
         let _dropped_after_the_lock = edit(&mut state.copies);
         let survives =
             state.copies.has(Tier::Host) || state.copies.has(Tier::File) || self.0.origin.is_some();
         drop(state);
-        let Some(Resident { memory, _listing }) = resident.and_then(Arc::into_inner) else {
-            return Ok(Vec::new());
+        let Some((memory, _listing)) = resident.and_then(Resident::take_apart) else {
+            return Vec::new();
         };
         if survives {
             self.record(Action::Spill, &memory);
         }
         let fences = memory.uses().fences();
         self.release(memory);
-        Ok(fences)
+        fences
     }
 
     /// Forgets the contents, and frees every copy. Gives the work on the device's.
@@ -206,7 +245,7 @@ impl Claim {
         let request = Request::new(entry.len).budget(entry.owner.host_budget());
         let mut buffer = Vacate::below(entry, Tier::Host, || carry::alloc_in_host(host, request))?;
         self.fill(
-            &*entry.crew.lane()?,
+            &*entry.lanes.take()?,
             (&mut buffer).into(),
             Shelf::Host,
             host.default_stream(),
@@ -230,16 +269,17 @@ impl Claim {
         let (_charge, mut slot) = Vacate::below(entry, Tier::File, || {
             let bytes = entry.len.next_multiple_of(FILE_GRANULE);
             let charge = entry.owner.file_budget().reserve(bytes)?;
+            tiers.trash.empty();
             Ok((charge, space.allocate(entry.len)?))
         })?;
-        let lane = entry.crew.lane()?;
+        let lane = entry.lanes.take()?;
         (tiers.registry).copying((source, Shelf::File), entry.len, || {
             from.uses.wait_for_writes()?;
             carry::save(&lane, from, &mut *slot)
         })?;
         let _listing = entry.list(Shelf::File);
         entry.state.lock().copies.file = Some(Arc::new(InFile {
-            slot,
+            slot: Disposable::new(slot, &tiers.trash),
             _charge,
             _listing,
         }));

@@ -1,6 +1,6 @@
 //! Guards that keep a spillable buffer on the device.
 
-use super::entry::{Entry, InFile, State};
+use super::entry::{Entry, State};
 use super::resident::Resident;
 use crate::{Error, Plain, Stream, View, ViewMut};
 use std::fmt;
@@ -82,22 +82,17 @@ impl Hold {
 
     /// Whether [`Hold::order`] would have to wait on the host.
     pub fn would_block(&self, stream: &Stream) -> bool {
-        self.view().uses.fences().iter().any(|fence| {
-            let can_wait = Arc::ptr_eq(&fence.line.backend, stream.backend())
-                && fence.line.can_signal(fence.epoch);
-            !(Arc::ptr_eq(&fence.line, stream.line()) || can_wait || fence.is_finished())
-        })
+        self.view().uses.would_block(stream)
     }
 
-    /// Lets the contents change, so that the copies below are stale. Gives the
-    /// file's, whose drop calls the file system.
-    pub fn into_writer(self) -> (PinMut, Option<Arc<InFile>>) {
+    /// Lets the contents change, so that the copies below are stale.
+    pub fn into_writer(self) -> PinMut {
         let mut state = self.entry.state.lock();
         state.copies.modified = true;
-        let (host, file) = (state.copies.host.take(), state.copies.file.take());
+        let stale = (state.copies.host.take(), state.copies.file.take());
         drop(state);
-        drop(host);
-        (PinMut(self), file)
+        drop(stale);
+        PinMut(self)
     }
 }
 

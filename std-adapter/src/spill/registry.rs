@@ -1,9 +1,9 @@
 //! Which buffers have a copy in each tier, and the figures that follow from that.
 
-use super::crew::is_worker;
 use super::entry::Entry;
 use crate::Device;
 use crate::sync::{AtomicU64, Mutex, Ordering};
+use crate::workers::is_worker;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -58,7 +58,7 @@ pub struct SpillStats {
 
 /// A [`Tier`], with weight files apart from the scratch file.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Shelf {
+pub(crate) enum Shelf {
     Device,
     Host,
     File,
@@ -84,7 +84,7 @@ struct Lists {
 /// An entry may be dropped with the last handle that is taken from here, so none
 /// is dropped under the lock.
 #[derive(Default)]
-pub(super) struct Registry {
+pub(crate) struct Registry {
     lists: Mutex<Lists>,
     /// Incremented with release once a copy on the device has been freed, and loaded
     /// with acquire before a request that may need its memory.
@@ -96,12 +96,18 @@ pub(super) struct Listing {
     registry: Arc<Registry>,
     shelf: Option<Shelf>,
     key: u64,
-    len: u64,
+    /// `None` once it is out of the figures.
+    counted_bytes: Option<u64>,
 }
 
 impl Registry {
     /// Lists a copy of `entry` on `shelf`; with `None`, lists it among the tagged.
-    pub fn list(self: &Arc<Self>, entry: Weak<Entry>, len: u64, shelf: Option<Shelf>) -> Listing {
+    pub(super) fn list(
+        self: &Arc<Self>,
+        entry: Weak<Entry>,
+        len: u64,
+        shelf: Option<Shelf>,
+    ) -> Listing {
         let lists = &mut *self.lists.lock();
         lists.last_key += 1;
         let entries = match shelf {
@@ -119,7 +125,7 @@ impl Registry {
             registry: self.clone(),
             shelf,
             key: lists.last_key,
-            len,
+            counted_bytes: Some(len),
         }
     }
 
@@ -129,13 +135,13 @@ impl Registry {
         self.departures.load(Ordering::Acquire)
     }
 
-    pub fn tagged(&self) -> Vec<Arc<Entry>> {
+    pub(super) fn tagged(&self) -> Vec<Arc<Entry>> {
         let lists = self.lists.lock();
         lists.tagged.values().filter_map(Weak::upgrade).collect()
     }
 
     /// The next buffers on `shelf`, in turn, or `all` of them. Says whether any were left out.
-    pub fn sample(&self, shelf: Shelf, all: bool) -> (Vec<Arc<Entry>>, bool) {
+    pub(super) fn sample(&self, shelf: Shelf, all: bool) -> (Vec<Arc<Entry>>, bool) {
         let List { entries, hand, .. } = &mut self.lists.lock().shelves[shelf as usize];
         let most = if all { usize::MAX } else { SAMPLE };
         let in_turn = entries.range(*hand..).chain(entries.range(..*hand));
@@ -172,20 +178,29 @@ impl Registry {
     }
 }
 
+impl Listing {
+    /// Takes it out of the figures, and leaves it on its list.
+    pub fn stop_counting(&mut self) {
+        if let Some((shelf, bytes)) = self.shelf.zip(self.counted_bytes.take()) {
+            let stats = &mut self.registry.lists.lock().shelves[shelf as usize].stats;
+            stats.buffers -= 1;
+            stats.held_bytes -= bytes;
+        }
+    }
+}
+
 impl Drop for Listing {
     fn drop(&mut self) {
+        self.stop_counting();
         let lists = &mut *self.registry.lists.lock();
         let Some(shelf) = self.shelf else {
             lists.tagged.remove(&self.key);
             return;
         };
-        let List { entries, stats, .. } = &mut lists.shelves[shelf as usize];
-        entries.remove(&self.key);
+        lists.shelves[shelf as usize].entries.remove(&self.key);
         if shelf == Shelf::Device {
             self.registry.departures.fetch_add(1, Ordering::Release);
         }
-        stats.buffers -= 1;
-        stats.held_bytes -= self.len;
     }
 }
 

@@ -4,6 +4,7 @@ use super::registry::Listing;
 use crate::uses::Uses;
 use crate::view::Span;
 use crate::{Buffer, SparseBuffer, View, ViewMut};
+use std::sync::Arc;
 
 pub(super) enum Memory {
     /// From the heap, wherever there is room.
@@ -15,7 +16,19 @@ pub(super) enum Memory {
 pub(super) struct Resident {
     pub memory: Memory,
     /// Dropped after the memory is freed.
-    pub _listing: Listing,
+    pub listing: Listing,
+}
+
+impl Resident {
+    /// For the last handle, whose memory is about to be freed: the figures never count it twice.
+    pub fn take_apart(self: Arc<Self>) -> Option<(Memory, Listing)> {
+        let Self {
+            memory,
+            mut listing,
+        } = Arc::into_inner(self)?;
+        listing.stop_counting();
+        Some((memory, listing))
+    }
 }
 
 impl Memory {

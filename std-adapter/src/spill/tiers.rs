@@ -1,11 +1,13 @@
 //! A device's lower tiers, and what each owner is charged in them.
 
 use super::carry::Space;
-use super::crew::Crew;
+use super::lanes::Lanes;
 use super::registry::{Registry, Tier};
+use super::trash::Trash;
 use crate::device::AnyBackend;
 use crate::host_memory::HostMemory;
 use crate::sync::{AtomicU64, Mutex, Ordering, Turns};
+use crate::workers::Workers;
 use crate::{Budget, Device, DeviceBuilder, Error, Limit};
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -35,16 +37,19 @@ pub(crate) struct Tiers {
     /// Owns the buffers that have no budget. All other owners are nested in it.
     everyone: SpillOwner,
     owners: Mutex<Vec<Weak<Owner>>>,
-    /// Buffers keep the crew alive, since its streams keep the device alive.
-    pub(super) crew: Mutex<Weak<Crew>>,
-    /// Shared by groups that are being brought in, and taken alone by one that failed beside others.
-    pub(super) turns: Turns,
+    /// Buffers keep these alive, since streams keep the device alive.
+    pub(super) lanes: Mutex<Weak<Lanes>>,
+    pub trash: Arc<Trash>,
     /// Counts pins. Relaxed, and a count may be lost: it only ranks victims.
     clock: AtomicU64,
 }
 
 impl Tiers {
-    pub fn new(backend: &AnyBackend, settings: SpillSettings) -> Result<Self, Error> {
+    pub fn new(
+        backend: &AnyBackend,
+        settings: SpillSettings,
+        workers: &Workers,
+    ) -> Result<Self, Error> {
         if settings.file.is_none() && settings.file_limit.is_some() {
             return Err(Error::InvalidArgument(
                 "the file tier has a limit, but no directory",
@@ -64,11 +69,12 @@ impl Tiers {
                 device: None,
                 host: Budget::new("host tier", Limit::Unlimited)?,
                 file: Budget::new("file tier", settings.file_limit.unwrap_or(Limit::Unlimited))?,
-                _parent: None,
+                parent: None,
+                turns: Turns::new(),
             })),
             owners: Mutex::default(),
-            crew: Mutex::default(),
-            turns: Turns::new(),
+            lanes: Mutex::default(),
+            trash: Trash::new(workers.clone()),
             clock: AtomicU64::new(0),
         })
     }
@@ -101,10 +107,17 @@ impl Tiers {
             device: Some(budget.clone()),
             host: below(&parent.0.host)?,
             file: below(&parent.0.file)?,
-            _parent: Some(parent),
+            parent: Some(parent),
+            turns: Turns::new(),
         });
         owners.push(Arc::downgrade(&owner));
         Ok(SpillOwner(owner))
+    }
+}
+
+impl Drop for Tiers {
+    fn drop(&mut self) {
+        self.trash.empty();
     }
 }
 
@@ -112,7 +125,10 @@ pub(super) struct Owner {
     pub device: Option<Budget>,
     pub host: Budget,
     pub file: Budget,
-    _parent: Option<SpillOwner>,
+    parent: Option<SpillOwner>,
+    /// Shared by the groups that are being brought in, its own and those nested in it, and
+    /// taken alone by one that its budget refused beside others. A parent's is taken first.
+    pub turns: Turns,
 }
 
 /// What one budget's spillable buffers are charged in each tier.
@@ -131,6 +147,11 @@ impl SpillOwner {
     /// The budget that its copies in the scratch file are charged to.
     pub fn file_budget(&self) -> &Budget {
         &self.0.file
+    }
+
+    /// Itself, and then those that it is nested in.
+    pub(super) fn lineage(&self) -> impl Iterator<Item = &Owner> {
+        std::iter::successors(Some(self), |owner| owner.0.parent.as_ref()).map(|owner| &*owner.0)
     }
 
     pub(super) fn budget(&self, tier: Tier) -> Option<&Budget> {

@@ -20,7 +20,7 @@ pub(crate) trait Lender: Send + Sync {
     fn take_back(&self, block: Block, uses: &mut Uses);
 
     /// Gives the device all that is idle, and says how many bytes that was.
-    fn give_up(&self, may_block: bool) -> Result<u64, Error>;
+    fn give_up(&self, may_block: bool, within: Option<&Budget>) -> Result<u64, Error>;
 }
 
 /// A device's pools.
@@ -201,7 +201,11 @@ where
         }
     }
 
-    fn give_up(&self, may_block: bool) -> Result<u64, Error> {
+    fn give_up(&self, may_block: bool, within: Option<&Budget>) -> Result<u64, Error> {
+        let charged = (self.budget.as_ref()).or(self.device.shared().budget.as_ref());
+        if within.is_some_and(|all| !charged.is_some_and(|own| own.is_within(all))) {
+            return Ok(0);
+        }
         self.trim(may_block)
     }
 }
@@ -233,11 +237,12 @@ impl Buffer {
 }
 
 impl Device {
-    /// Has every pool on the device give back its idle memory. Says whether any did.
-    pub(crate) fn reclaim(&self, may_block: bool) -> Result<bool, Error> {
+    /// Has the device's pools give back their idle memory, or just those that are charged
+    /// `within` a budget: the work of others is not worth a wait. Says whether any did.
+    pub(crate) fn reclaim(&self, may_block: bool, within: Option<&Budget>) -> Result<bool, Error> {
         let lenders = self.shared().lenders.lock().clone();
         (lenders.iter().filter_map(Weak::upgrade)).try_fold(false, |any, lender| {
-            Ok(any | (lender.give_up(may_block)? > 0))
+            Ok(any | (lender.give_up(may_block, within)? > 0))
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Waiting for memory and for streams, on any executor or on none.
 //!
-//! W1. No poll waits for a stream or a disk. What would is done by a thread of its
-//!     own, which sleeps meanwhile.
+//! W1. No poll waits for a stream or a disk. What would is done by a worker,
+//!     which sleeps meanwhile.
 //! W2. A future that is dropped leaves nothing charged or allocated.
 
 mod attach;
@@ -12,7 +12,9 @@ pub use block::Wait;
 
 use crate::cache::GRANULE;
 use crate::request::Flags;
+use crate::workers::Share;
 use crate::{Buffer, Error, Event, Pending, Request, Stream};
+use std::sync::Arc;
 use stowmem_core::backend::EventKind;
 use stowmem_core::{Mark, Name};
 
@@ -71,7 +73,10 @@ impl Stream {
         let panics = self.line().panics.clone();
         match self.sleepers_event() {
             Ok(event) if event.is_finished() == Ok(true) => Pending::ready(panics.report()),
-            Ok(event) => Pending::on_a_thread(move || event.synchronize().and(panics.report())),
+            Ok(event) => {
+                let watch = move || event.synchronize().and(panics.report());
+                (self.shared().workers).start(Share::Watches(self.id()), None, watch)
+            }
             Err(error) => Pending::ready(Err(error)),
         }
     }
@@ -83,7 +88,7 @@ impl Stream {
         Ok(event)
     }
 
-    /// Runs `call` here if it needs no wait, and otherwise on a thread of its own.
+    /// Runs `call` here if it needs no wait, and otherwise on a worker.
     async fn unblocked<T: Send + 'static>(
         &self,
         request: &Request<'_>,
@@ -98,16 +103,21 @@ impl Stream {
         let (stream, budget) = (self.clone(), request.budget.cloned());
         let tag = request.block.tag_name().map(Name::new).transpose()?;
         let plain = request.without_references();
+        let share = Share::Allocations(budget.clone(), self.id());
+        let wanted = Arc::new(());
+        let caller = Arc::downgrade(&wanted);
         let job = move || {
             let request = plain.or_budget(budget.as_ref());
             stream.sleep_until(mark)?;
+            // Nothing is evicted for a future that has been dropped, and nobody sees this error.
+            caller.upgrade().ok_or(Error::TimedOut)?;
             call(
                 &stream,
                 &tag.as_ref()
                     .map_or(request, |tag| request.tag(tag.as_str())),
             )
         };
-        Pending::on_a_thread(job).await
+        self.shared().workers.start(share, None, job).await
     }
 
     /// Waits for `mark`. A wait on the line's own events would spin, on CUDA.

@@ -26,18 +26,16 @@ pages! {
     firmware: "docs/firmware.md",
     recording: "docs/recording.md",
     swap: "docs/swap.md",
+    graphs: "docs/graphs.md",
+    sparse: "docs/sparse.md",
+    spilling: "docs/spilling.md",
+    waiting: "docs/waiting.md",
     with_cudarc: "docs/cudarc.md",
 }
 
 /// Pages whose blocks are not whole programs yet.
 #[cfg(test)]
-const NOT_YET: &[&str] = &[
-    "docs/cuda.md",
-    "docs/graphs.md",
-    "docs/sparse.md",
-    "docs/spilling.md",
-    "docs/waiting.md",
-];
+const NOT_YET: &[&str] = &["docs/cuda.md"];
 
 #[test]
 fn every_rust_block_is_compiled_as_it_is_shown() {

@@ -1,7 +1,8 @@
 //! Pins, eviction and moves. The device has room for one buffer.
 
+use std::sync::Arc;
 use stowmem::sim::Sim;
-use stowmem::{Budget, Contents, Device, Error, MIB, PinSet, Request, Spillable, Stream};
+use stowmem::{Budget, Contents, Device, Error, MIB, PinSet, Request, Spillable, Stream, Tier};
 use stowmem_loom::{check, on_device, spawn};
 
 const LEN: u64 = 2 * MIB;
@@ -82,6 +83,54 @@ fn a_group_that_rolls_back_loses_no_write() {
                 stream.read(&mut byte, pin.view(..1).unwrap()).unwrap();
                 assert_eq!(byte[0], if written.is_ok() { 2 } else { 0 });
                 device.synchronize().unwrap();
+            },
+        );
+    });
+}
+
+#[test]
+fn a_discard_that_races_eviction_leaves_zeros_and_loses_no_later_write() {
+    check(|| {
+        on_device(
+            LEN,
+            |it| it.spill_to_host(LEN),
+            |_, device| {
+                let stream = device.default_stream();
+                let buffer = Arc::new(stream.alloc_spillable(4096).unwrap());
+                stream
+                    .fill(&mut buffer.pin_mut(stream).unwrap(), 1)
+                    .unwrap();
+                let theirs = buffer.clone();
+                let mover = spawn(move || theirs.move_to(Tier::Host));
+                buffer.discard().unwrap();
+                let mut pin = buffer.pin_mut(stream).unwrap();
+                stream.fill(pin.view_mut(..1).unwrap(), 2).unwrap();
+                drop(pin);
+                assert!(matches!(mover.join().unwrap(), Ok(()) | Err(Error::Pinned)));
+
+                let (pin, mut bytes) = (buffer.pin(stream).unwrap(), [9u8; 2]);
+                stream.read(&mut bytes, pin.view(..2).unwrap()).unwrap();
+                assert_eq!(bytes, [2, 0]);
+                device.synchronize().unwrap();
+            },
+        );
+    });
+}
+
+#[test]
+fn the_figures_never_count_a_buffer_beside_the_one_that_took_its_place() {
+    check(|| {
+        on_device(
+            LEN,
+            |it| it,
+            |_, device| {
+                let stream = device.default_stream();
+                let [old, new] = [(); 2].map(|()| stream.reserve_spillable(LEN).unwrap());
+                drop(old.pin(stream).unwrap());
+                let dropper = spawn(move || drop(old));
+                let _ = new.pin(stream);
+                dropper.join().unwrap();
+                assert_eq!(device.spill_stats().device.peak_held_bytes, LEN);
             },
         );
     });

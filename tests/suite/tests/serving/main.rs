@@ -3,6 +3,7 @@
 mod graphs;
 mod guarantee;
 mod sparse;
+mod stalls;
 mod waiting;
 
 use stowmem::{Device, Stream, View};

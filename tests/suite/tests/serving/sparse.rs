@@ -1,4 +1,5 @@
 use crate::{holds, on_every_backend, simulated};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use stowmem::{Budget, Device, Error, GIB, KIB, MIB, Request};
 use stowmem_sim::{Call, Fault, Sim};
 
@@ -166,4 +167,38 @@ fn bad_requests_are_refused_by_name() {
         other.alloc_sparse(MIB).unwrap_err(),
         Error::Unsupported("pages")
     );
+}
+
+#[test]
+fn growth_that_the_handler_panics_in_is_rolled_back() {
+    let sim = Sim::new();
+    let device = Device::builder(sim.clone()).on_shortage(|_| resume_unwind(Box::new(())));
+    let (device, full) = (
+        device.build().unwrap(),
+        Error::DeviceFull {
+            requested_bytes: 1,
+            free_bytes: 0,
+        },
+    );
+    let stream = device.default_stream();
+    let mut sparse = stream.alloc_sparse(GIB).unwrap();
+    sparse.back(stream, ..2 * MIB).unwrap();
+    stream.fill(sparse.view_mut(..KIB).unwrap(), 1).unwrap();
+    sparse.release(stream, ..).unwrap();
+    // One chunk is taken back, and one is new, before another program takes the rest.
+    sim.inject(
+        Fault::nth(1)
+            .of(Call::Create)
+            .from_then_on()
+            .with_error(full),
+    );
+    catch_unwind(AssertUnwindSafe(|| sparse.back(stream, ..8 * MIB))).unwrap_err();
+    assert!(sim.clear_faults());
+    assert_eq!(
+        (sparse.held_bytes(), device.stats().handed_out_bytes),
+        (0, 0)
+    );
+    sparse.back(stream, ..8 * MIB).unwrap();
+    drop((sparse, device));
+    sim.assert_clean();
 }

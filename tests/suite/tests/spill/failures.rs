@@ -215,6 +215,8 @@ fn a_weight_file_that_shrinks_is_an_error() {
     let (path, file) = weights(&pattern(0, M));
     let rig = Rig::new(host());
     let tensor = rig.stream.spillable_from(file, M).unwrap();
+    let listed = rig.device.spill_stats().weights;
+    assert_eq!((listed.buffers, listed.held_bytes), (1, M));
     path.as_file().set_len(M - 1).unwrap();
     assert!(
         tensor
@@ -235,4 +237,22 @@ fn a_panic_on_a_worker_is_an_error() {
     space.intercept(|_| Ok(()));
     buffer.start_move_to(Tier::File).wait().unwrap();
     rig.assert_holds(&buffer, 0);
+}
+
+#[test]
+fn a_panic_on_the_way_back_costs_no_buffer_its_address() {
+    for struck in [IoCall::Write, IoCall::Read] {
+        let space = space();
+        let rig = Rig::new(host().limit(2 * M).spill_to_space(space.clone()));
+        let (buffer, _victim) = (rig.filled(sleeper(M, "t"), 0), rig.filled(2 * M, 1));
+        space.intercept(move |call| match call == struck {
+            true => std::panic::resume_unwind(Box::new(())),
+            false => Ok(()),
+        });
+        buffer.prefetch(&rig.stream).wait().unwrap_err();
+        space.intercept(|_| Ok(()));
+        let address = buffer.pin(&rig.stream).unwrap().address();
+        assert_eq!(Some(address), buffer.kept_address());
+        rig.assert_holds(&buffer, 0);
+    }
 }

@@ -37,6 +37,7 @@ fn a_discarded_buffer_holds_nothing_and_reads_as_zeros(builder: DeviceBuilder) {
         buffer.move_to(tier).unwrap();
     }
     buffer.discard().unwrap();
+    rig.device.trim(0).unwrap();
     let held = (rig.device.spill_stats().host.held_bytes, space.held_bytes());
     assert_eq!(
         (buffer.tier(), rig.device.stats().buffers, held),
