@@ -22,7 +22,7 @@ pub(super) struct Step {
     pub b: u8,
 }
 
-type Outcome = Result<(), Error>;
+pub(super) type Outcome = Result<(), Error>;
 type Action = fn(&mut World, &Step) -> Outcome;
 
 macro_rules! actions {
@@ -38,6 +38,7 @@ actions! {
     fill 6, copy 3, work 3, verify 2, resize 1, convert 1, pin 2, relocate 3, sleep 1,
     back 2, capture 1, launch 2, advance 1, trim 1, renew_stream 1,
     group 1, scratch 1, signal 1,
+    reserve 6, alloc_async 4, start_moves 3, pin_later 2, finished 1,
 }
 
 /// The action that a step's first byte names.
@@ -61,7 +62,7 @@ macro_rules! choose {
 }
 
 impl Step {
-    fn request<'a>(&self, most: u64, tenant: &'a Budget) -> Request<'a> {
+    pub fn request<'a>(&self, most: u64, tenant: &'a Budget) -> Request<'a> {
         let request = Request::new(size(most, self.a));
         match self.how {
             0..=2 => request.budget(tenant),
@@ -74,13 +75,18 @@ impl Step {
         }
     }
 
+    /// Its stream, unless that is borrowed, and so can't be left with a worker.
+    pub fn kept_stream(&self, world: &World) -> Stream {
+        world.streams[self.at % FIRST_BORROWED].clone()
+    }
+
     fn align(&self) -> u64 {
         256 << if self.how == 4 { self.b % 9 } else { 0 }
     }
 }
 
 impl Item {
-    fn spillable(&self) -> &Spillable {
+    pub(super) fn spillable(&self) -> &Spillable {
         match &self.memory {
             Memory::Spillable(buffer, _) => buffer,
             _ => unreachable!("it was chosen as spillable"),
@@ -89,8 +95,15 @@ impl Item {
 }
 
 impl World {
+    pub(super) fn choose_spillable(&self, byte: u8) -> Option<usize> {
+        let is_spillable =
+            |&index: &usize| matches!(self.items[index].memory, Memory::Spillable(..));
+        let indices = (0..self.items.len()).filter(is_spillable);
+        indices.cycle().nth(byte.into())
+    }
+
     /// Takes in what `step` allocated, and fills what is unknown of it.
-    fn admit(&mut self, step: &Step, memory: Memory, len: u64, part: Part) -> Outcome {
+    pub(super) fn admit(&mut self, step: &Step, memory: Memory, len: u64, part: Part) -> Outcome {
         let zeroed = step.how == 3;
         let is_zero = zeroed && part == Part::Unknown;
         self.next_id += 1;
@@ -110,7 +123,7 @@ impl World {
             .try_for_each(|part| self.fill_part(step, last, part))
     }
 
-    fn fill_part(&mut self, step: &Step, index: usize, part: usize) -> Outcome {
+    pub(super) fn fill_part(&mut self, step: &Step, index: usize, part: usize) -> Outcome {
         let byte = step.b.wrapping_add(part as u8);
         self.items[index].write(&step.stream, part, |view| {
             step.stream.fill(view, byte).map(|()| Part::Filled(byte))
@@ -272,7 +285,8 @@ impl World {
         }
         self.graphs.retain(|captured| captured.item != item.id);
         self.items.push(Item { align: 256, ..item });
-        Ok(())
+        let last = self.items.len() - 1;
+        self.items[last].verify(&step.stream, step.part)
     }
 
     /// Takes a pin, alone or in a set, and keeps it; or lets an item's pins go.
@@ -348,7 +362,14 @@ impl World {
             *part = Part::Unbacked;
             return Ok(());
         }
-        buffer.back(&step.stream, range)?;
+        if step.how < 4 {
+            let host_waits = self.sim.host_waits();
+            let outcome = buffer.try_back(&step.stream, range);
+            assert_eq!(self.sim.host_waits(), host_waits, "try_back blocked");
+            outcome?;
+        } else {
+            buffer.back(&step.stream, range)?;
+        }
         *part = [Part::Unknown, Part::Filled(0)][usize::from(item.zeroed)];
         if item.zeroed {
             return Ok(());

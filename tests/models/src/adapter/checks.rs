@@ -35,7 +35,7 @@ impl World {
             item.page_bytes(self.page).unwrap_or(rounded)
         };
         let charged = self.items.iter().filter(|item| item.charged);
-        let charges: u64 = charged.map(charge).sum();
+        let charges = charged.map(charge).sum::<u64>() + self.check_line(at);
         assert_eq!(self.tenant.used_bytes(), charges, "{at}");
         assert!(charges <= TENANT_LIMIT, "{at}");
     }

@@ -1,10 +1,11 @@
-//! A device on the simulator, with lagging streams, spilling, sparse buffers, capture and
-//! injected faults. After every step:
+//! A device on the simulator, with lagging streams, spilling, sparse buffers, capture,
+//! waiting, worker threads and injected faults. After every step:
 //!
 //! - the simulator has seen no race, no early release and no dead handle;
 //! - buffers are aligned, disjoint and backed, and pinned ones have not moved;
 //! - what is read is what was written;
 //! - the statistics and the budget say what the model does, and limits hold;
+//! - waiters are served in order, and as soon as they fit;
 //! - an error is a shortage or the injected fault.
 //!
 //! At the end the whole capacity can be allocated, and nothing is left.
@@ -12,6 +13,7 @@
 mod actions;
 mod checks;
 mod item;
+mod waiting;
 
 pub use actions::ACTIONS;
 
@@ -23,7 +25,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use stowmem::core::backend::Streams;
 use stowmem::host::SwapSpace;
 use stowmem::sim::{Call, Fault, Outstanding, Sim};
-use stowmem::{Budget, Device, Error, Graph, GraphPool, KIB, MIB, Stream, Tier};
+use stowmem::{Budget, Device, Error, Graph, GraphPool, KIB, MIB, Reservation, Stream, Tier};
 
 /// That of the largest device, which the sizes of requests are shares of.
 const CAPACITY: u64 = 8 * MIB;
@@ -138,6 +140,9 @@ struct World {
     steps: u32,
     device: Device,
     tenant: Budget,
+    /// In the order in which they joined its line.
+    waiters: Vec<waiting::Waiter>,
+    reservations: Vec<Reservation>,
     space: SwapSpace,
     file_fault: FileFault,
     streams: Vec<Stream>,
@@ -193,6 +198,8 @@ impl World {
             compare_every: if tuning & 8 == 0 { 1 } else { 16 },
             steps: 0,
             tenant: Budget::new("tenant", TENANT_LIMIT).unwrap(),
+            waiters: Vec::new(),
+            reservations: Vec::new(),
             space,
             file_fault,
             streams: vec![device.default_stream().clone()],
@@ -279,6 +286,8 @@ impl World {
     fn finish(mut self) -> Counts {
         let stream = self.streams[1].clone();
         self.graphs.clear();
+        self.waiters.clear();
+        self.reservations.clear();
         for range in self.addresses.drain(..) {
             // SAFETY: the address is out, and ours.
             unsafe { stream.free_raw(range.start, 0) }.unwrap();
@@ -293,13 +302,12 @@ impl World {
         let mut counts = std::mem::take(&mut self.counts);
         counts.add("KiB spilled to the host", spilled.host.written_bytes / KIB);
         counts.add("KiB spilled to the file", spilled.file.written_bytes / KIB);
-        assert_eq!(self.space.held_bytes(), 0);
 
         stream
             .fill(&mut stream.alloc(self.capacity).unwrap(), 0)
             .unwrap();
         self.device.trim(0).unwrap();
-        assert_eq!(self.sim.held_bytes(), 0);
+        assert_eq!((self.sim.held_bytes(), self.space.held_bytes()), (0, 0));
         let (sim, lost_a_handle) = (self.sim.clone(), self.lost_a_handle);
         // SAFETY: the stream is ours, and is not passed again.
         unsafe { sim.destroy_stream(self.streams[FIRST_BORROWED].raw()) }.unwrap();

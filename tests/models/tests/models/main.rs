@@ -48,6 +48,9 @@ models! {
     the_adapter_agrees_with_its_model: ADAPTER, 24, [
         "exhaustion", "faults", "handler panics", "launches", "reuse across streams",
         "reuse behind a wait", "KiB spilled to the host", "KiB spilled to the file",
+        "waits in line", "grants after a wait", "cancelled waits", "draws on a reservation",
+        "allocations in line", "allocations on a worker", "cancelled allocations",
+        "moves on a worker", "pins on a worker",
     ];
 }
 
