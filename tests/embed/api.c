@@ -11,19 +11,19 @@ static stowmem_stream *stream;
 static void an_unknown_pointer_or_a_double_free_changes_nothing(void) {
   for (size_t bytes = 100; bytes < 16 * MIB; bytes *= 40) {
     void *kept, *freed;
-    OK(stowmem_alloc(stream, bytes, NULL, &kept));
-    OK(stowmem_alloc(stream, bytes, NULL, &freed));
-    OK(stowmem_dealloc(stream, freed, 0));
+    OK(stowmem_stream_alloc(stream, bytes, NULL, &kept));
+    OK(stowmem_stream_alloc(stream, bytes, NULL, &freed));
+    OK(stowmem_stream_free(stream, freed, 0));
     void *bad[] = {freed, (char *)kept + 16, &bytes};
     for (int i = 0; i < 3; i++) {
-      REFUSED(STOWMEM_UNKNOWN_POINTER, "already free", stowmem_dealloc(stream, bad[i], bytes));
+      REFUSED(STOWMEM_UNKNOWN_POINTER, "already free", stowmem_stream_free(stream, bad[i], bytes));
       REFUSED(STOWMEM_UNKNOWN_POINTER, "already free", stowmem_record_use(device, bad[i], stream));
     }
     EXPECT(stats_of(device).buffers == 1 && stats_of(device).requested_bytes == bytes);
     REFUSED(STOWMEM_INVALID_ARGUMENT, "still live", stowmem_device_close(device));
-    OK(stowmem_dealloc(stream, kept, bytes));
+    OK(stowmem_stream_free(stream, kept, bytes));
   }
-  OK(stowmem_dealloc(stream, NULL, 0));
+  OK(stowmem_stream_free(stream, NULL, 0));
 }
 
 static void a_bad_request_is_named_and_gives_null(void) {
@@ -40,32 +40,32 @@ static void a_bad_request_is_named_and_gives_null(void) {
   void *memory;
   for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
     memory = &memory;
-    REFUSED(STOWMEM_INVALID_ARGUMENT, cases[i].words, stowmem_alloc(stream, 1, &cases[i].request, &memory));
+    REFUSED(STOWMEM_INVALID_ARGUMENT, cases[i].words, stowmem_stream_alloc(stream, 1, &cases[i].request, &memory));
     EXPECT(memory == NULL);
   }
-  REFUSED(STOWMEM_OUT_OF_MEMORY, "18446744073709551615", stowmem_alloc(stream, SIZE_MAX, NULL, &memory));
-  REFUSED(STOWMEM_OVER_LIMIT, "device", stowmem_alloc(stream, 49 * MIB, NULL, &memory));
-  REFUSED(STOWMEM_INVALID_ARGUMENT, "stream is null", stowmem_alloc(NULL, 1, NULL, &memory));
-  REFUSED(STOWMEM_INVALID_ARGUMENT, "is null", stowmem_alloc(stream, 1, NULL, NULL));
+  REFUSED(STOWMEM_OUT_OF_MEMORY, "18446744073709551615", stowmem_stream_alloc(stream, SIZE_MAX, NULL, &memory));
+  REFUSED(STOWMEM_OVER_LIMIT, "device", stowmem_stream_alloc(stream, 49 * MIB, NULL, &memory));
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "stream is null", stowmem_stream_alloc(NULL, 1, NULL, &memory));
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "is null", stowmem_stream_alloc(stream, 1, NULL, NULL));
   EXPECT(stats_of(device).buffers == 0);
 }
 
 static void older_and_newer_structs_are_understood(void) {
-  struct { size_t size; uint64_t flags; } older = {sizeof older, STOWMEM_LONG_LIVED};
+  struct { size_t size; uint64_t flags; } older = {sizeof older, STOWMEM_REQUEST_LONG_LIVED};
   struct { stowmem_request known; uint64_t added; } newer = {{.size = sizeof newer}, 0};
   void *first, *second, *third;
-  OK(stowmem_alloc(stream, 1, (stowmem_request *)&older, &first));
-  OK(stowmem_alloc(stream, 1, &newer.known, &second));
+  OK(stowmem_stream_alloc(stream, 1, (stowmem_request *)&older, &first));
+  OK(stowmem_stream_alloc(stream, 1, &newer.known, &second));
   newer.added = 1;
-  REFUSED(STOWMEM_INVALID_ARGUMENT, "doesn't know", stowmem_alloc(stream, 1, &newer.known, &third));
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "doesn't know", stowmem_stream_alloc(stream, 1, &newer.known, &third));
 
   struct { size_t size; uint64_t buffers; } short_stats = {sizeof short_stats, 0};
   struct { stowmem_stats known; uint64_t added; } long_stats = {{.size = sizeof long_stats}, 7};
   OK(stowmem_device_get_stats(device, (stowmem_stats *)&short_stats));
   OK(stowmem_device_get_stats(device, &long_stats.known));
   EXPECT(short_stats.buffers == 2 && long_stats.known.buffers == 2 && long_stats.added == 0);
-  OK(stowmem_dealloc(stream, first, 1));
-  OK(stowmem_dealloc(stream, second, 1));
+  OK(stowmem_stream_free(stream, first, 1));
+  OK(stowmem_stream_free(stream, second, 1));
 }
 
 static void budgets_nest_and_tags_count(void) {
@@ -74,12 +74,12 @@ static void budgets_nest_and_tags_count(void) {
   OK(stowmem_budget_create("query", STOWMEM_UNLIMITED, server, &query));
   stowmem_request request = {.size = sizeof request, .alignment = MIB, .tag = "sort", .budget = query};
   void *sort, *join;
-  OK(stowmem_alloc(stream, 2 * MIB, &request, &sort));
+  OK(stowmem_stream_alloc(stream, 2 * MIB, &request, &sort));
   EXPECT((uintptr_t)sort % MIB == 0);
   request.tag = "join";
-  REFUSED(STOWMEM_OVER_LIMIT, "server", stowmem_alloc(stream, 4 * MIB, &request, &join));
+  REFUSED(STOWMEM_OVER_LIMIT, "server", stowmem_stream_alloc(stream, 4 * MIB, &request, &join));
   OK(stowmem_budget_set_limit(server, 6 * MIB));
-  OK(stowmem_alloc(stream, 4 * MIB, &request, &join));
+  OK(stowmem_stream_alloc(stream, 4 * MIB, &request, &join));
   OK(stowmem_budget_close(query));
 
   stowmem_tag_stats tags[2] = {{.size = sizeof *tags}};
@@ -90,8 +90,8 @@ static void budgets_nest_and_tags_count(void) {
   EXPECT(!strcmp(tags[0].tag, "join") && tags[0].handed_out_bytes == 4 * MIB);
   EXPECT(!strcmp(tags[1].tag, "sort") && tags[1].buffers == 1);
 
-  OK(stowmem_dealloc(stream, sort, 0));
-  OK(stowmem_dealloc(stream, join, 0));
+  OK(stowmem_stream_free(stream, sort, 0));
+  OK(stowmem_stream_free(stream, join, 0));
   stowmem_budget_stats stats = {.size = sizeof stats};
   OK(stowmem_budget_get_stats(server, &stats));
   EXPECT(stats.used_bytes == 0 && stats.peak_bytes == 6 * MIB && stats.refusals == 1);
@@ -138,15 +138,38 @@ static void a_run_is_recorded_as_it_goes_or_on_request(void) {
     OK(stowmem_device_open(&options, &device));
     OK(stowmem_stream_borrow(device, NULL, &stream));
     void *memory;
-    OK(stowmem_alloc(stream, 4321, NULL, &memory));
+    OK(stowmem_stream_alloc(stream, 4321, NULL, &memory));
     OK(stowmem_record_use(device, memory, stream));
-    OK(stowmem_dealloc(stream, memory, 4321));
+    OK(stowmem_stream_free(stream, memory, 4321));
     OK(stowmem_device_check_recording(device));
     EXPECT(stowmem_device_write_recording(device, "run.csv") == (latest ? STOWMEM_OK : STOWMEM_UNSUPPORTED));
     EXPECT(count_rows("run.csv", ",4321,") == 2 && count_rows("run.csv", ",free,") == 1);
     OK(stowmem_stream_close(stream));
     OK(stowmem_device_close(device));
   }
+}
+
+static void settings_that_disagree_or_do_not_apply_are_refused(void) {
+  stowmem_device_options options = {.size = sizeof options, .flags = STOWMEM_DEVICE_NO_SLACK, .slack_percent = 5};
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "NO_SLACK", stowmem_device_open(&options, &device));
+  options.slack_percent = 0;
+  OK(stowmem_device_open(&options, &device));
+  OK(stowmem_device_add_peer(device, 1));
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "device -1", stowmem_device_add_peer(device, -1));
+  OK(stowmem_device_close(device));
+  options.backend = STOWMEM_BACKEND_HOST;
+  OK(stowmem_device_open(&options, &device));
+  REFUSED(STOWMEM_UNSUPPORTED, "peers", stowmem_device_add_peer(device, 1));
+  OK(stowmem_device_close(device));
+}
+
+// Built programs have these numbers in them. A field may only be added at the end.
+static void the_layouts_are_as_released(void) {
+  EXPECT(offsetof(stowmem_device_options, limit_bytes) == 24 && offsetof(stowmem_device_options, log_latest) == 56);
+  EXPECT(offsetof(stowmem_request, budget) == 32);
+  EXPECT(offsetof(stowmem_stats, given_back_bytes) == 112);
+  EXPECT(offsetof(stowmem_tag_stats, peak_handed_out_bytes) == 72);
+  EXPECT(offsetof(stowmem_budget_stats, refusals) == 32);
 }
 
 // run.sh sets STOWMEM_CONF=limit=8MiB.
@@ -180,6 +203,8 @@ int main(int argc, char **argv) {
     OK(stowmem_stream_close(stream));
     OK(stowmem_device_close(device));
   }
+  settings_that_disagree_or_do_not_apply_are_refused();
+  the_layouts_are_as_released();
   a_run_is_recorded_as_it_goes_or_on_request();
   the_plugin_calls_obey_the_environment_and_report();
   return 0;

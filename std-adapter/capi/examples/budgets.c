@@ -32,13 +32,13 @@ int main(int argc, char **argv) {
 
   stowmem_request request = {.size = sizeof request, .tag = "kv-cache", .budget = tenant};
   void *cache, *more;
-  check(stowmem_alloc(compute, 48 * MIB, &request, &cache));
-  if (stowmem_alloc(compute, 32 * MIB, &request, &more) == STOWMEM_OVER_LIMIT)
+  check(stowmem_stream_alloc(compute, 48 * MIB, &request, &cache));
+  if (stowmem_stream_alloc(compute, 32 * MIB, &request, &more) == STOWMEM_OVER_LIMIT)
     printf("refused: %s\n", stowmem_last_error());
 
   // Work on `copies` uses it too, so its memory is not reused until both streams are done.
   check(stowmem_record_use(device, cache, copies));
-  check(stowmem_dealloc(compute, cache, 48 * MIB));
+  check(stowmem_stream_free(compute, cache, 48 * MIB));
 
   stowmem_stats stats = {.size = sizeof stats};
   check(stowmem_device_trim(device, 0, NULL));

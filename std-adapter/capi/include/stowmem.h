@@ -30,22 +30,22 @@
 #define STOWMEM_BACKEND_HOST 3
 
 // Grow past the slack, rather than make one stream wait for another.
-#define STOWMEM_WAIT_ONLY_WHEN_FULL 1
+#define STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL 1
 
-// Take `slack_percent` as it is, even if it is 0.
-#define STOWMEM_EXACT_SLACK 2
+// A slack of 0, which `slack_percent` can't say. Leave that field unset.
+#define STOWMEM_DEVICE_NO_SLACK 2
 
 // For debugging: fill new memory with 0xff and freed memory with 0xfe, in stream order.
-#define STOWMEM_POISON 4
+#define STOWMEM_DEVICE_POISON 4
 
 // Fill the memory with zeros, in stream order. Otherwise it may hold old data.
-#define STOWMEM_ZEROED 1
+#define STOWMEM_REQUEST_ZEROED 1
 
 // Keep the memory apart from short-lived allocations.
-#define STOWMEM_LONG_LIVED 2
+#define STOWMEM_REQUEST_LONG_LIVED 2
 
 // Fail with `STOWMEM_WOULD_BLOCK` in place of waiting for a stream.
-#define STOWMEM_NEVER_BLOCK 4
+#define STOWMEM_REQUEST_NEVER_BLOCK 4
 
 // A named limit on bytes, which threads and devices can share.
 typedef struct stowmem_budget stowmem_budget;
@@ -80,15 +80,13 @@ typedef struct stowmem_device_options {
   // A `STOWMEM_BACKEND_` value.
   uint32_t backend;
   // Which CUDA device.
-  int32_t ordinal;
-  // `STOWMEM_WAIT_ONLY_WHEN_FULL`, `STOWMEM_EXACT_SLACK` and `STOWMEM_POISON`.
+  int ordinal;
+  // `STOWMEM_DEVICE_` flags, joined with `|`.
   uint32_t flags;
   // How far the memory held may pass the peak of live bytes before idle memory is moved.
   uint32_t slack_percent;
   // The most bytes to hold from the backend. The default is no limit.
   uint64_t limit_bytes;
-  // Bit `n` lets kernels on CUDA device `n` use this device's memory.
-  uint64_t peers;
   // Is charged for the bytes held from the backend. Devices may share it.
   const struct stowmem_budget *held_within;
   // Is charged for every allocation. A request's own budget must be nested in it.
@@ -104,7 +102,7 @@ typedef struct stowmem_device_options {
 typedef struct stowmem_request {
   // Set this to `sizeof` the struct.
   size_t size;
-  // `STOWMEM_ZEROED`, `STOWMEM_LONG_LIVED` and `STOWMEM_NEVER_BLOCK`.
+  // `STOWMEM_REQUEST_` flags, joined with `|`.
   uint64_t flags;
   // A power of two. Every allocation is aligned to at least 256.
   uint64_t alignment;
@@ -227,7 +225,7 @@ stowmem_status stowmem_device_open(const struct stowmem_device_options *options,
 stowmem_status stowmem_device_close(struct stowmem_device *device);
 
 // Lets kernels on CUDA device `peer` use this device's memory, live allocations too.
-stowmem_status stowmem_device_add_peer(const struct stowmem_device *device, uint32_t peer);
+stowmem_status stowmem_device_add_peer(const struct stowmem_device *device, int peer);
 
 // Changes the most bytes to hold from the backend. After lowering it, trim.
 stowmem_status stowmem_device_set_limit(const struct stowmem_device *device, uint64_t limit_bytes);
@@ -236,22 +234,22 @@ stowmem_status stowmem_device_set_limit(const struct stowmem_device *device, uin
 stowmem_status stowmem_device_synchronize(const struct stowmem_device *device);
 
 // Gives idle memory back until at most `target_bytes` are held, or none is idle. If
-// it must, it waits for work on freed memory. `released_bytes` may be null.
+// it must, it waits for work on freed memory. `given_back_bytes` may be null.
 stowmem_status stowmem_device_trim(const struct stowmem_device *device,
                                    uint64_t target_bytes,
-                                   uint64_t *released_bytes);
+                                   uint64_t *given_back_bytes);
 
 // Allocates memory that work on `stream` can use at once. `request` may be null.
 // Zero bytes succeed, and give null.
-stowmem_status stowmem_alloc(const struct stowmem_stream *stream,
-                             size_t bytes,
-                             const struct stowmem_request *request,
-                             void **out);
+stowmem_status stowmem_stream_alloc(const struct stowmem_stream *stream,
+                                    size_t bytes,
+                                    const struct stowmem_request *request,
+                                    void **out);
 
 // Frees memory of the stream's device, after the work queued on `stream`, on the one
 // that allocated it, and on any that its use was recorded on. `bytes` is only a hint.
 // Null is ignored; an unknown pointer or a double free is `STOWMEM_UNKNOWN_POINTER`.
-stowmem_status stowmem_dealloc(const struct stowmem_stream *stream, void *ptr, size_t bytes);
+stowmem_status stowmem_stream_free(const struct stowmem_stream *stream, void *ptr, size_t bytes);
 
 // Keeps memory of `device` from reuse until the work queued on `stream` before it is
 // freed has ended. The stream may be another device's. It orders nothing: that is left to you.
@@ -330,14 +328,14 @@ stowmem_status stowmem_stream_create(const struct stowmem_device *device,
 // stream. It is touched only in calls that pass the handle, so you may destroy it at
 // any other time. The cost is that reusing its memory may wait for the whole device.
 stowmem_status stowmem_stream_borrow(const struct stowmem_device *device,
-                                     void *native,
+                                     void *raw,
                                      struct stowmem_stream **out);
 
 // As `stowmem_stream_borrow`, without that cost, for a stream that you never capture
 // and that outlives the handle. Once every handle that adopts it is closed, it is
 // borrowed again, and you may destroy it. Not for `cudaStreamPerThread`.
 stowmem_status stowmem_stream_adopt(const struct stowmem_device *device,
-                                    void *native,
+                                    void *raw,
                                     struct stowmem_stream **out);
 
 // Gives up the handle. Memory allocated on the stream stays valid, and can be freed
@@ -345,7 +343,7 @@ stowmem_status stowmem_stream_adopt(const struct stowmem_device *device,
 stowmem_status stowmem_stream_close(struct stowmem_stream *stream);
 
 // Gives the backend's handle, to queue your work with: on CUDA, a `cudaStream_t`.
-stowmem_status stowmem_stream_get_native(const struct stowmem_stream *stream, void **out);
+stowmem_status stowmem_stream_get_raw(const struct stowmem_stream *stream, void **out);
 
 // Blocks until all work queued on the stream has ended.
 stowmem_status stowmem_stream_synchronize(const struct stowmem_stream *stream);

@@ -1,28 +1,41 @@
 //! `STOWMEM_CONF`: the settings of the devices behind `stowmem_malloc`.
 
+use crate::args::give_handle;
 use crate::device::{
     STOWMEM_BACKEND_CUDA, STOWMEM_BACKEND_CUDA_ASYNC, STOWMEM_BACKEND_CUDA_PLAIN,
-    STOWMEM_BACKEND_HOST, STOWMEM_EXACT_SLACK, STOWMEM_POISON, STOWMEM_WAIT_ONLY_WHEN_FULL,
-    stowmem_device, stowmem_device_options,
+    STOWMEM_BACKEND_HOST, STOWMEM_DEVICE_NO_SLACK, STOWMEM_DEVICE_POISON,
+    STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL, stowmem_device, stowmem_device_options,
 };
-use crate::status::Failure;
+use crate::status::{Failure, guard, stowmem_status};
 use std::env::{self, VarError};
+use std::ffi::c_int;
 
 const VARIABLE: &str = "STOWMEM_CONF";
 
 #[derive(Default)]
 pub(crate) struct Conf {
     options: stowmem_device_options,
+    peers: Vec<c_int>,
+}
+
+fn refusal(why: String) -> Failure {
+    Failure::invalid(format!("{VARIABLE}: {why}"))
+}
+
+/// Opens device 0 as if `text` were the variable's value. It is for the fuzz model, which builds
+/// this source as a Rust library: the C library doesn't export it.
+pub fn open_with_conf(text: &str, out: &mut *mut stowmem_device) -> stowmem_status {
+    // SAFETY: a reference is valid.
+    guard(|| unsafe { give_handle(out, || Conf::parse(text).map_err(refusal)?.open(0)) })
 }
 
 impl Conf {
     pub fn from_environment() -> Result<Self, Failure> {
         match env::var(VARIABLE) {
-            Ok(text) => Self::parse(&text),
+            Ok(text) => Self::parse(&text).map_err(refusal),
             Err(VarError::NotPresent) => Ok(Self::default()),
-            Err(VarError::NotUnicode(_)) => Err("it is not UTF-8".into()),
+            Err(VarError::NotUnicode(_)) => Err(refusal("it is not UTF-8".into())),
         }
-        .map_err(|why| Failure::invalid(format!("{VARIABLE}: {why}")))
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -59,21 +72,29 @@ impl Conf {
                 }
             }
             "limit" => {
-                options.limit_bytes = (parse_size::parse_size(value).ok())
+                // `20G` has two readings, and `0.8` is meant as a share of the device.
+                let bytes = match value.ends_with(['B', 'b']) {
+                    true => parse_size::parse_size(value).ok(),
+                    false => value.parse().ok(),
+                };
+                options.limit_bytes = bytes
                     .filter(|&bytes| bytes > 0)
                     .ok_or("a size above 0, such as 20GiB")?;
             }
             "slack" => {
                 let percent = value.strip_suffix('%').unwrap_or(value).parse();
                 options.slack_percent = percent.or(Err("a whole percentage, such as 5"))?;
-                options.flags |= STOWMEM_EXACT_SLACK;
+                if options.slack_percent == 0 {
+                    options.flags |= STOWMEM_DEVICE_NO_SLACK;
+                }
             }
-            "wait_only_when_full" => options.flags |= switched(STOWMEM_WAIT_ONLY_WHEN_FULL)?,
-            "poison" => options.flags |= switched(STOWMEM_POISON)?,
+            "wait_only_when_full" => options.flags |= switched(STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL)?,
+            "poison" => options.flags |= switched(STOWMEM_DEVICE_POISON)?,
             "peers" => {
                 for peer in value.split('+') {
-                    let bit = (peer.trim().parse().ok()).and_then(|peer| 1u64.checked_shl(peer));
-                    options.peers |= bit.ok_or("devices from 0 to 63, such as 0+1")?;
+                    let peer = (peer.trim().parse().ok()).filter(|peer| (0..64).contains(peer));
+                    self.peers
+                        .push(peer.ok_or("devices from 0 to 63, such as 0+1")?);
                 }
             }
             _ => {
@@ -85,10 +106,12 @@ impl Conf {
         Ok(())
     }
 
-    pub fn open(mut self, ordinal: i32) -> Result<stowmem_device, Failure> {
+    pub fn open(mut self, ordinal: c_int) -> Result<stowmem_device, Failure> {
         self.options.ordinal = ordinal;
         // SAFETY: no setting gives a pointer, so all are null.
-        unsafe { self.options.open() }
+        let device = unsafe { self.options.open() }?;
+        (self.peers.iter()).try_for_each(|&peer| device.add_peer(peer))?;
+        Ok(device)
     }
 }
 
@@ -101,14 +124,14 @@ mod tests {
         let text = " backend=host, limit = 1.5 GiB,slack=0%,wait_only_when_full=true,peers=0+3,";
         assert_eq!(
             Conf::parse("poison=true").unwrap().options.flags,
-            STOWMEM_POISON
+            STOWMEM_DEVICE_POISON
         );
-        let options = Conf::parse(text).unwrap().options;
+        let Conf { options, peers } = Conf::parse(text).unwrap();
         assert_eq!(options.backend, STOWMEM_BACKEND_HOST);
-        assert_eq!((options.limit_bytes, options.peers), (3 << 29, 0b1001));
+        assert_eq!((options.limit_bytes, peers), (3 << 29, vec![0, 3]));
         assert_eq!(
             options.flags,
-            STOWMEM_EXACT_SLACK | STOWMEM_WAIT_ONLY_WHEN_FULL
+            STOWMEM_DEVICE_NO_SLACK | STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL
         );
     }
 
@@ -118,6 +141,8 @@ mod tests {
             ("limit", "\"limit\" is not of the form key=value"),
             ("limit=lots", "in \"limit=lots\", expected a size"),
             ("limit=0", "above 0"),
+            ("limit=0.8", "expected a size"),
+            ("limit=20G", "such as 20GiB"),
             ("limit=-1", "above 0"),
             ("limit=99EiB", "expected a size"),
             ("limit=1,5GiB", "\"5GiB\" is not of the form"),

@@ -4,7 +4,7 @@ use crate::args::{Growable, give, give_handle, known_flags, read, required};
 use crate::budget::{limit_of, stowmem_budget};
 use crate::record::recording_of;
 use crate::status::{Failure, guard, stowmem_status};
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
 use stowmem::cuda::{Cuda, Source};
 use stowmem::host::Host;
 use stowmem::{Device, Error};
@@ -19,11 +19,11 @@ pub const STOWMEM_BACKEND_CUDA_ASYNC: u32 = 2;
 pub const STOWMEM_BACKEND_HOST: u32 = 3;
 
 /// Grow past the slack, rather than make one stream wait for another.
-pub const STOWMEM_WAIT_ONLY_WHEN_FULL: u32 = 1;
-/// Take `slack_percent` as it is, even if it is 0.
-pub const STOWMEM_EXACT_SLACK: u32 = 2;
+pub const STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL: u32 = 1;
+/// A slack of 0, which `slack_percent` can't say. Leave that field unset.
+pub const STOWMEM_DEVICE_NO_SLACK: u32 = 2;
 /// For debugging: fill new memory with 0xff and freed memory with 0xfe, in stream order.
-pub const STOWMEM_POISON: u32 = 4;
+pub const STOWMEM_DEVICE_POISON: u32 = 4;
 
 /// One backend's memory, and the streams that use it.
 pub struct stowmem_device {
@@ -40,15 +40,13 @@ pub struct stowmem_device_options {
     /// A `STOWMEM_BACKEND_` value.
     pub backend: u32,
     /// Which CUDA device.
-    pub ordinal: i32,
-    /// `STOWMEM_WAIT_ONLY_WHEN_FULL`, `STOWMEM_EXACT_SLACK` and `STOWMEM_POISON`.
+    pub ordinal: c_int,
+    /// `STOWMEM_DEVICE_` flags, joined with `|`.
     pub flags: u32,
     /// How far the memory held may pass the peak of live bytes before idle memory is moved.
     pub slack_percent: u32,
     /// The most bytes to hold from the backend. The default is no limit.
     pub limit_bytes: u64,
-    /// Bit `n` lets kernels on CUDA device `n` use this device's memory.
-    pub peers: u64,
     /// Is charged for the bytes held from the backend. Devices may share it.
     pub held_within: *const stowmem_budget,
     /// Is charged for every allocation. A request's own budget must be nested in it.
@@ -63,23 +61,38 @@ pub struct stowmem_device_options {
 // SAFETY: it is numbers and raw pointers in whole words, after its size.
 unsafe impl Growable for stowmem_device_options {}
 
+fn index_of(ordinal: c_int) -> Result<usize, Failure> {
+    usize::try_from(ordinal).map_err(|_| Failure::invalid(format!("device {ordinal} is negative")))
+}
+
+impl stowmem_device {
+    pub(crate) fn add_peer(&self, peer: c_int) -> Result<(), Failure> {
+        let cuda = (self.cuda.as_ref()).ok_or(Error::Unsupported("peers of the host"))?;
+        Ok(cuda.add_peer(index_of(peer)?)?)
+    }
+}
+
 impl stowmem_device_options {
     fn cuda(&self, source: Option<Source>) -> Result<Cuda, Failure> {
-        let ordinal = usize::try_from(self.ordinal)
-            .map_err(|_| Failure::invalid(format!("device {} is negative", self.ordinal)))?;
-        let mut cuda = Cuda::builder(ordinal);
+        let mut cuda = Cuda::builder(index_of(self.ordinal)?);
         if let Some(source) = source {
             cuda = cuda.source(source);
         }
-        let peers = (0..64).filter(|peer| self.peers >> peer & 1 == 1);
-        Ok(peers.fold(cuda, |cuda, peer| cuda.peer(peer)).open()?)
+        Ok(cuda.open()?)
     }
 
     /// # Safety
     /// The pointers are null or valid.
     pub(crate) unsafe fn open(&self) -> Result<stowmem_device, Failure> {
-        let known = STOWMEM_WAIT_ONLY_WHEN_FULL | STOWMEM_EXACT_SLACK | STOWMEM_POISON;
+        let known =
+            STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL | STOWMEM_DEVICE_NO_SLACK | STOWMEM_DEVICE_POISON;
         known_flags(self.flags.into(), known.into())?;
+        let has_no_slack = self.flags & STOWMEM_DEVICE_NO_SLACK != 0;
+        if has_no_slack && self.slack_percent != 0 {
+            return Err(Failure::invalid(
+                "slack_percent is set beside STOWMEM_DEVICE_NO_SLACK",
+            ));
+        }
         let cuda = match self.backend {
             STOWMEM_BACKEND_CUDA => Some(self.cuda(None)?),
             STOWMEM_BACKEND_CUDA_PLAIN => Some(self.cuda(Some(Source::Plain))?),
@@ -89,12 +102,12 @@ impl stowmem_device_options {
         };
         let mut builder = (cuda.clone())
             .map_or_else(|| Device::builder(Host::new()), Device::builder)
-            .poison(self.flags & STOWMEM_POISON != 0)
-            .wait_only_when_full(self.flags & STOWMEM_WAIT_ONLY_WHEN_FULL != 0);
+            .poison(self.flags & STOWMEM_DEVICE_POISON != 0)
+            .wait_only_when_full(self.flags & STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL != 0);
         if self.limit_bytes != 0 {
             builder = builder.limit(limit_of(self.limit_bytes));
         }
-        if self.slack_percent != 0 || self.flags & STOWMEM_EXACT_SLACK != 0 {
+        if self.slack_percent != 0 || has_no_slack {
             builder = builder.slack_percent(self.slack_percent);
         }
         // SAFETY: the caller's promise.
@@ -158,13 +171,9 @@ pub unsafe extern "C" fn stowmem_device_close(device: *mut stowmem_device) -> st
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_device_add_peer(
     device: Option<&stowmem_device>,
-    peer: u32,
+    peer: c_int,
 ) -> stowmem_status {
-    guard(|| {
-        let cuda = required(device, "the device")?.cuda.as_ref();
-        let cuda = cuda.ok_or(Error::Unsupported("peers of the host"))?;
-        Ok(cuda.add_peer(peer as usize)?)
-    })
+    guard(|| required(device, "the device")?.add_peer(peer))
 }
 
 /// Changes the most bytes to hold from the backend. After lowering it, trim.
@@ -183,18 +192,18 @@ pub extern "C" fn stowmem_device_synchronize(device: Option<&stowmem_device>) ->
 }
 
 /// Gives idle memory back until at most `target_bytes` are held, or none is idle. If
-/// it must, it waits for work on freed memory. `released_bytes` may be null.
+/// it must, it waits for work on freed memory. `given_back_bytes` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_trim(
     device: Option<&stowmem_device>,
     target_bytes: u64,
-    released_bytes: *mut u64,
+    given_back_bytes: *mut u64,
 ) -> stowmem_status {
     let mut unwanted = 0;
-    let out = if released_bytes.is_null() {
+    let out = if given_back_bytes.is_null() {
         &raw mut unwanted
     } else {
-        released_bytes
+        given_back_bytes
     };
     // SAFETY: A3.
     guard(|| unsafe { give(out, || Ok(device_of(device)?.trim(target_bytes)?)) })

@@ -20,3 +20,6 @@ mod record;
 mod stats;
 mod status;
 mod stream;
+
+#[doc(hidden)]
+pub use conf::open_with_conf;

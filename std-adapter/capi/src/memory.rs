@@ -10,11 +10,11 @@ use std::sync::{Mutex, PoisonError};
 use stowmem::Request;
 
 /// Fill the memory with zeros, in stream order. Otherwise it may hold old data.
-pub const STOWMEM_ZEROED: u64 = 1;
+pub const STOWMEM_REQUEST_ZEROED: u64 = 1;
 /// Keep the memory apart from short-lived allocations.
-pub const STOWMEM_LONG_LIVED: u64 = 2;
+pub const STOWMEM_REQUEST_LONG_LIVED: u64 = 2;
 /// Fail with `STOWMEM_WOULD_BLOCK` in place of waiting for a stream.
-pub const STOWMEM_NEVER_BLOCK: u64 = 4;
+pub const STOWMEM_REQUEST_NEVER_BLOCK: u64 = 4;
 
 /// What an allocation needs besides its size. A field of 0 means the default.
 #[repr(C)]
@@ -22,7 +22,7 @@ pub const STOWMEM_NEVER_BLOCK: u64 = 4;
 pub struct stowmem_request {
     /// Set this to `sizeof` the struct.
     pub size: usize,
-    /// `STOWMEM_ZEROED`, `STOWMEM_LONG_LIVED` and `STOWMEM_NEVER_BLOCK`.
+    /// `STOWMEM_REQUEST_` flags, joined with `|`.
     pub flags: u64,
     /// A power of two. Every allocation is aligned to at least 256.
     pub alignment: u64,
@@ -52,15 +52,15 @@ pub(crate) unsafe fn request_of<'a>(
     let (tag, budget) = unsafe { (text(options.tag, "the tag")?, options.budget.as_ref()) };
     let flags = known_flags(
         options.flags,
-        STOWMEM_ZEROED | STOWMEM_LONG_LIVED | STOWMEM_NEVER_BLOCK,
+        STOWMEM_REQUEST_ZEROED | STOWMEM_REQUEST_LONG_LIVED | STOWMEM_REQUEST_NEVER_BLOCK,
     )?;
-    if flags & STOWMEM_ZEROED != 0 {
+    if flags & STOWMEM_REQUEST_ZEROED != 0 {
         request = request.zeroed();
     }
-    if flags & STOWMEM_LONG_LIVED != 0 {
+    if flags & STOWMEM_REQUEST_LONG_LIVED != 0 {
         request = request.long_lived();
     }
-    if flags & STOWMEM_NEVER_BLOCK != 0 {
+    if flags & STOWMEM_REQUEST_NEVER_BLOCK != 0 {
         request = request.never_block();
     }
     if options.alignment != 0 {
@@ -73,7 +73,7 @@ pub(crate) unsafe fn request_of<'a>(
 /// Allocates memory that work on `stream` can use at once. `request` may be null.
 /// Zero bytes succeed, and give null.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn stowmem_alloc(
+pub unsafe extern "C" fn stowmem_stream_alloc(
     stream: Option<&stowmem_stream>,
     bytes: usize,
     request: *const stowmem_request,
@@ -91,7 +91,7 @@ pub unsafe extern "C" fn stowmem_alloc(
 /// that allocated it, and on any that its use was recorded on. `bytes` is only a hint.
 /// Null is ignored; an unknown pointer or a double free is `STOWMEM_UNKNOWN_POINTER`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn stowmem_dealloc(
+pub unsafe extern "C" fn stowmem_stream_free(
     stream: Option<&stowmem_stream>,
     ptr: *mut c_void,
     bytes: usize,

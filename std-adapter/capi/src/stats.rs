@@ -61,6 +61,9 @@ pub struct stowmem_tag_stats {
     pub peak_handed_out_bytes: u64,
 }
 
+// A longer name would leave the tag with no terminator, and the array can't grow.
+const _: () = assert!(stowmem::core::Name::MAX_LEN < 48);
+
 impl Default for stowmem_tag_stats {
     fn default() -> Self {
         // SAFETY: any bits make one.

@@ -80,13 +80,13 @@ pub unsafe extern "C" fn stowmem_stream_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_stream_borrow(
     device: Option<&stowmem_device>,
-    native: *mut c_void,
+    raw: *mut c_void,
     out: *mut *mut stowmem_stream,
 ) -> stowmem_status {
-    // SAFETY: A3, which for `native` means a live stream during calls that pass it.
+    // SAFETY: A3, which for `raw` means a live stream during calls that pass it.
     unsafe {
         give_stream(device, out, false, |device| {
-            device.borrow_stream(RawStream(native as u64))
+            device.borrow_stream(RawStream(raw as u64))
         })
     }
 }
@@ -97,11 +97,11 @@ pub unsafe extern "C" fn stowmem_stream_borrow(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_stream_adopt(
     device: Option<&stowmem_device>,
-    native: *mut c_void,
+    raw: *mut c_void,
     out: *mut *mut stowmem_stream,
 ) -> stowmem_status {
     const PER_THREAD: RawStream = RawStream(2);
-    let adopt = |device: &Device| match RawStream(native as u64) {
+    let adopt = |device: &Device| match RawStream(raw as u64) {
         PER_THREAD => Err(Error::InvalidArgument(
             "the per-thread stream can only be borrowed",
         )),
@@ -129,7 +129,7 @@ pub extern "C" fn stowmem_stream_close(stream: Option<Box<stowmem_stream>>) -> s
 
 /// Gives the backend's handle, to queue your work with: on CUDA, a `cudaStream_t`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn stowmem_stream_get_native(
+pub unsafe extern "C" fn stowmem_stream_get_raw(
     stream: Option<&stowmem_stream>,
     out: *mut *mut c_void,
 ) -> stowmem_status {

@@ -4,11 +4,13 @@
     reason = "every pointer passed is null or valid, and only live memory is touched"
 )]
 
+mod conf;
+
 use crate::{Counts, Target, overlap, random_script, size, steps};
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use stowmem::MIB;
-use stowmem_capi_rlib as _;
 
 type Handle = *mut c_void;
 /// Every struct is whole words, the first of which is its size.
@@ -26,9 +28,16 @@ unsafe extern "C" {
     fn stowmem_stream_create(device: Handle, priority: i32, out: &mut Handle) -> i32;
     fn stowmem_stream_close(stream: Handle) -> i32;
     fn stowmem_stream_synchronize(stream: Handle) -> i32;
-    fn stowmem_alloc(stream: Handle, bytes: usize, request: Words, out: &mut u64) -> i32;
-    fn stowmem_dealloc(stream: Handle, address: u64, bytes: usize) -> i32;
+    fn stowmem_stream_alloc(stream: Handle, bytes: usize, request: Words, out: &mut u64) -> i32;
+    fn stowmem_stream_free(stream: Handle, address: u64, bytes: usize) -> i32;
     fn stowmem_record_use(device: Handle, address: u64, stream: Handle) -> i32;
+    fn stowmem_stream_borrow(device: Handle, raw: Handle, out: &mut Handle) -> i32;
+    fn stowmem_stream_get_raw(stream: Handle, out: &mut Handle) -> i32;
+    fn stowmem_plugin_device(ordinal: i32, out: &mut Handle) -> i32;
+    fn stowmem_malloc(bytes: usize, ordinal: i32, raw: Handle) -> u64;
+    fn stowmem_malloc_with(bytes: usize, ordinal: i32, raw: Handle, request: Words) -> u64;
+    fn stowmem_free(address: u64, bytes: usize, ordinal: i32, raw: Handle);
+    fn stowmem_clear_error();
     fn stowmem_last_status() -> i32;
     fn stowmem_last_error() -> *const c_char;
 }
@@ -39,12 +48,15 @@ const OUT_OF_MEMORY: i32 = 2;
 const OVER_LIMIT: i32 = 3;
 const WOULD_BLOCK: i32 = 4;
 const UNKNOWN_POINTER: i32 = 5;
+const UNSUPPORTED: i32 = 7;
+const NO_SLACK: u8 = 2;
 const BACKEND_HOST: u64 = 3;
 const ZEROED: u64 = 1;
 const NEVER_BLOCK: u64 = 4;
 const LIMIT: u64 = 16 * MIB;
 
-/// Devices, streams, budgets and memory by address, from C.
+/// Devices, streams, budgets and memory by address, from C: by handles, through
+/// `stowmem_malloc`, and with the settings of `STOWMEM_CONF`.
 pub static C_CALLS: Target = Target {
     run,
     seed: random_script,
@@ -59,6 +71,10 @@ struct Live {
 
 struct World {
     device: Handle,
+    /// Whether it is the device of `stowmem_malloc`.
+    is_plugin: bool,
+    /// Whether this step goes through `stowmem_malloc` and `stowmem_free`.
+    by_ordinal: bool,
     streams: [Handle; 3],
     budget: Handle,
     limit: u64,
@@ -87,19 +103,53 @@ fn figures<const N: usize>(get: impl FnOnce(*mut u64) -> i32) -> [u64; N] {
     words
 }
 
+/// The device of `stowmem_malloc` lasts as long as the process, so runs take turns at it.
+fn take_plugin() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let conf = format!("backend=host,limit={LIMIT}");
+    if std::env::var("STOWMEM_CONF").as_ref() != Ok(&conf) {
+        // The models' other threads reach the environment only through `std`, which locks it.
+        unsafe { std::env::set_var("STOWMEM_CONF", conf) };
+    }
+    turn
+}
+
+fn raw(stream: Handle) -> Handle {
+    open(|out| unsafe { stowmem_stream_get_raw(stream, out) })
+}
+
+/// The status of a call that returns none.
+fn status_of(call: impl FnOnce()) -> i32 {
+    unsafe { stowmem_clear_error() };
+    call();
+    unsafe { stowmem_last_status() }
+}
+
 fn run(script: &[u8]) -> Counts {
-    let ([flags, slack, ..], steps) = steps(script);
+    let ([flags, slack, family, _], steps) = steps(script);
+    let slack = if flags & NO_SLACK == 0 { slack } else { 0 };
     let tuning = u64::from(flags % 4) | u64::from(slack) << 32;
     let options = [32, BACKEND_HOST, tuning, LIMIT];
-    let device = open(|out| unsafe { stowmem_device_open(options.as_ptr(), out) });
+    let plugin = (family % 2 == 1).then(take_plugin);
+    let device = open(|out| match plugin {
+        Some(_) => unsafe { stowmem_plugin_device(0, out) },
+        None => unsafe { stowmem_device_open(options.as_ptr(), out) },
+    });
     let mut world = World {
         device,
-        streams: [0; 3].map(|_| open(|out| unsafe { stowmem_stream_create(device, 0, out) })),
+        is_plugin: plugin.is_some(),
+        by_ordinal: false,
+        streams: [
+            open(|out| unsafe { stowmem_stream_borrow(device, null_mut(), out) }),
+            open(|out| unsafe { stowmem_stream_create(device, 0, out) }),
+            open(|out| unsafe { stowmem_stream_create(device, 0, out) }),
+        ],
         budget: open(|out| unsafe { stowmem_budget_create(c"b".as_ptr(), MIB, null_mut(), out) }),
         limit: MIB,
         live: Vec::new(),
         freed: 256,
-        counts: Counts::new(),
+        counts: conf::run(script),
     };
     for &step in steps {
         world.step(step);
@@ -111,8 +161,12 @@ fn run(script: &[u8]) -> Counts {
     }
     let mut all = 0;
     unsafe {
-        expect(stowmem_alloc(stream, LIMIT as _, null(), &mut all), &[OK]);
-        expect(stowmem_dealloc(stream, all, 0), &[OK]);
+        expect(
+            stowmem_stream_alloc(stream, LIMIT as _, null(), &mut all),
+            &[OK],
+        );
+        expect(stowmem_stream_free(stream, all, 0), &[OK]);
+        expect(stowmem_device_trim(device, 0, null_mut()), &[OK]);
         expect(stowmem_device_close(device), &[OK]);
         (world.streams.iter()).for_each(|&stream| expect(stowmem_stream_close(stream), &[OK]));
         expect(stowmem_budget_close(world.budget), &[OK]);
@@ -130,6 +184,7 @@ impl World {
     fn step(&mut self, [kind, a, b, c]: [u8; 4]) {
         let (device, at) = (self.device, usize::from(kind / 16 % 3));
         let stream = self.streams[at];
+        self.by_ordinal = self.is_plugin && kind < 192;
         let chosen = usize::from(a).checked_rem(self.live.len());
         match (kind % 16, chosen) {
             (0..=6, _) => self.alloc(stream, size(LIMIT / 2, a), b, c),
@@ -143,7 +198,8 @@ impl World {
                     unsafe { stowmem_record_use(device, address, stream) },
                     &[OK],
                 );
-                expect(unsafe { stowmem_device_close(device) }, &[INVALID_ARGUMENT]);
+                let closing = if self.is_plugin { OK } else { INVALID_ARGUMENT };
+                expect(unsafe { stowmem_device_close(device) }, &[closing]);
             }
             (12, _) => self.misuse(stream, a, b),
             (13, _) => {
@@ -166,6 +222,26 @@ impl World {
         }
     }
 
+    fn call_alloc(&self, stream: Handle, len: u64, request: Option<&[u64]>) -> (i32, u64) {
+        let (len, words, mut address) = (len as usize, request.map_or(null(), <[_]>::as_ptr), 1);
+        let status = match (self.by_ordinal, request) {
+            (false, _) => unsafe { stowmem_stream_alloc(stream, len, words, &mut address) },
+            (true, None) => status_of(|| address = unsafe { stowmem_malloc(len, 0, raw(stream)) }),
+            (true, Some(_)) => {
+                status_of(|| address = unsafe { stowmem_malloc_with(len, 0, raw(stream), words) })
+            }
+        };
+        assert_eq!(status == OK, address != 0);
+        (status, address)
+    }
+
+    fn call_free(&self, stream: Handle, address: u64, hint: u64) -> i32 {
+        match self.by_ordinal {
+            false => unsafe { stowmem_stream_free(stream, address, hint as _) },
+            true => status_of(|| unsafe { stowmem_free(address, hint as _, 0, raw(stream)) }),
+        }
+    }
+
     fn charges(&self) -> u64 {
         let charged = self.live.iter().filter(|live| live.charged);
         charged.map(|live| live.len.next_multiple_of(256)).sum()
@@ -183,15 +259,15 @@ impl World {
             _ => {}
         }
         let [_, flags, align, _, budget] = request;
-        let (charged, mut address) = (budget != 0, 1);
-        let status = unsafe { stowmem_alloc(stream, len as _, request.as_ptr(), &mut address) };
+        let charged = budget != 0;
+        let (status, address) = self.call_alloc(stream, len, (how % 8 < 4).then_some(&request));
         if charged && self.charges() + len.next_multiple_of(256) > self.limit {
             return expect(status, &[OVER_LIMIT]);
         }
         if status != OK {
             let hasty = [OK, WOULD_BLOCK][usize::from(flags & NEVER_BLOCK != 0)];
             expect(status, &[OVER_LIMIT, hasty]);
-            assert!(address == 0 && !self.live.is_empty() || status == WOULD_BLOCK);
+            assert!(!self.live.is_empty() || status == WOULD_BLOCK);
             return self.counts.add("exhaustion", true);
         }
         assert_eq!(address % align.max(256), 0);
@@ -210,6 +286,7 @@ impl World {
             unsafe { *end = byte };
         }
         self.counts.add("allocations", true);
+        self.counts.add("stowmem_malloc", self.by_ordinal);
         self.live.push(live);
     }
 
@@ -217,20 +294,22 @@ impl World {
         let live = self.live.remove(index);
         assert_eq!(live.ends().map(|end| unsafe { *end }), [live.byte; 2]);
         self.freed = live.address;
-        expect(
-            unsafe { stowmem_dealloc(stream, self.freed, hint as _) },
-            &[OK],
-        );
+        expect(self.call_free(stream, self.freed, hint), &[OK]);
     }
 
     fn misuse(&mut self, stream: Handle, which: u8, detail: u8) {
-        let alloc = |stream, bytes: u64, request: [u64; 6]| unsafe {
-            stowmem_alloc(stream, bytes as _, request.as_ptr(), &mut 0)
-        };
+        let alloc =
+            |stream, bytes, request: [u64; 6]| self.call_alloc(stream, bytes, Some(&request)).0;
         let (detail, invalid) = (u64::from(detail), [INVALID_ARGUMENT]);
         let tagged = |tag: &CStr| alloc(stream, 1, [40, 0, 0, tag.as_ptr() as u64, 0, 0]);
         let too_much = [OUT_OF_MEMORY, OVER_LIMIT];
         match which % 10 {
+            0 if self.by_ordinal => {
+                let ordinal = [-1, 64, i32::MIN, i32::MAX][detail as usize % 4];
+                let malloc = || assert_eq!(unsafe { stowmem_malloc(1, ordinal, null_mut()) }, 0);
+                expect(status_of(malloc), &invalid);
+                expect(self.call_free(stream, 0, detail), &[OK]);
+            }
             0 => expect(alloc(null_mut(), 1, [8; 6]), &invalid),
             1 => expect(alloc(stream, 1, [detail * 8 + 1; 6]), &invalid),
             2 => expect(alloc(stream, 1, [48, 0, 0, 0, 0, 1]), &invalid),
@@ -250,9 +329,10 @@ impl World {
             7 => expect(alloc(stream, u64::MAX >> (detail % 39), [8; 6]), &too_much),
             _ => {
                 let address = self.freed + detail / 128 * detail;
+                // `stowmem_free` prints each of these, so it is given few.
+                self.by_ordinal &= detail % 16 == 0;
                 if self.live.iter().all(|live| live.address != address) {
-                    let status = unsafe { stowmem_dealloc(stream, address, detail as _) };
-                    expect(status, &[UNKNOWN_POINTER]);
+                    expect(self.call_free(stream, address, detail), &[UNKNOWN_POINTER]);
                     let status = unsafe { stowmem_record_use(self.device, address, stream) };
                     expect(status, &[UNKNOWN_POINTER]);
                 }
