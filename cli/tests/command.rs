@@ -166,6 +166,10 @@ fn extreme_sizes_and_capacities_do_not_fit_and_do_not_crash() {
     }
     assert_eq!(stowmem("replay --capacity 0", LOG).status, 1);
     assert_eq!(
+        stowmem("replay --backend host --capacity 4096", LOG).status,
+        1
+    );
+    assert_eq!(
         stowmem(&format!("replay --capacity {}", u64::MAX), LOG).status,
         0
     );

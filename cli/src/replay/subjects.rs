@@ -128,9 +128,10 @@ impl Streamed {
         limit: Option<u64>,
         streams: usize,
     ) -> Result<Self, Error> {
-        let builder = Device::builder(backend).limit(limit.map_or(Limit::Unlimited, Limit::Bytes));
         // The environment may still name the very log that is being replayed.
-        let device = builder.record(Recording::off()).build()?;
+        let device = Device::builder(backend).record(Recording::off()).build()?;
+        // Not a setting of the builder: a capacity too small to be of use is an outcome too (R2).
+        (device.held_budget()).set_limit(limit.map_or(Limit::Unlimited, Limit::Bytes));
         let others = (1..streams).map(|_| device.new_stream());
         let streams = [Ok(device.default_stream().clone())]
             .into_iter()
