@@ -23,19 +23,16 @@ pages! {
     backends: "docs/backends.md",
     budgets: "docs/budgets.md",
     collections: "docs/collections.md",
+    cuda: "docs/cuda.md",
+    with_cudarc: "docs/cudarc.md",
     firmware: "docs/firmware.md",
-    recording: "docs/recording.md",
-    swap: "docs/swap.md",
     graphs: "docs/graphs.md",
+    recording: "docs/recording.md",
     sparse: "docs/sparse.md",
     spilling: "docs/spilling.md",
+    swap: "docs/swap.md",
     waiting: "docs/waiting.md",
-    with_cudarc: "docs/cudarc.md",
 }
-
-/// Pages whose blocks are not whole programs yet.
-#[cfg(test)]
-const NOT_YET: &[&str] = &["docs/cuda.md"];
 
 #[test]
 fn every_rust_block_is_compiled_as_it_is_shown() {
@@ -45,7 +42,7 @@ fn every_rust_block_is_compiled_as_it_is_shown() {
     let manual = fs::read_dir(root.join("docs")).unwrap();
     let manual = manual.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
     for page in manual.chain(["README.md".into()]) {
-        if !page.ends_with(".md") || NOT_YET.contains(&&*page) {
+        if !page.ends_with(".md") {
             continue;
         }
         let text = fs::read_to_string(root.join(&page)).unwrap();
