@@ -5,7 +5,6 @@ root=$PWD blocks=$(mktemp -d)
 trap 'rm -rf "$blocks"' EXIT
 
 awk -v dir="$blocks" '
-  FILENAME ~ /cpp-and-pytorch/ { next }  # Its block is not a whole file yet.
   /^ *```/ && file { close(file); file = ""; next }
   file { print > file }
   /^ *```(c|cpp|c\+\+)$/ {
