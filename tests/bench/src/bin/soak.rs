@@ -1,12 +1,13 @@
 //! Mixed operations on eight threads and four streams, with spilling and contents checked.
 //! It fails unless everything that the device holds levels off.
 //!
-//! Usage: `soak OPERATIONS [sim|host]`. Only the simulator can count events, and it also
+//! Usage: `soak OPERATIONS [sim|host|cuda]`. Only the simulator can count events, and it also
 //! reports any race between streams.
 
 use fastrand::Rng;
 use std::error::Error as AnyError;
 use std::sync::Mutex;
+use stowmem::cuda::Cuda;
 use stowmem::host::{Host, SwapSpace};
 use stowmem::sim::Sim;
 use stowmem::{Buffer, Device, Error, KIB, MIB, Spillable, Stream, View};
@@ -144,13 +145,14 @@ fn gauges(device: &Device, sim: &Sim, space: &SwapSpace) -> Result<[u64; 6], Box
 }
 
 fn main() -> Result<(), Box<dyn AnyError>> {
-    const USAGE: &str = "usage: soak OPERATIONS [sim|host]";
+    const USAGE: &str = "usage: soak OPERATIONS [sim|host|cuda]";
     let mut args = std::env::args().skip(1);
     let operations: u64 = args.next().and_then(|it| it.parse().ok()).ok_or(USAGE)?;
     let sim = Sim::builder().lag(32).build()?;
     let builder = match args.next().as_deref() {
         None | Some("sim") => Device::builder(sim.clone()),
         Some("host") => Device::builder(Host::new()),
+        Some("cuda") => Device::builder(Cuda::open(0)?),
         Some(_) => return Err(USAGE.into()),
     };
     let space = SwapSpace::create(std::env::temp_dir())?;
