@@ -56,13 +56,13 @@ fn network(count: usize) -> Vec<(usize, usize)> {
 fn sort(stream: &Stream, rows: &mut [Row]) -> Result<(), Error> {
     let mut staging = stream
         .device()
-        .host()?
+        .host_memory()?
         .default_stream()
         .alloc(2 * RUN_BYTES)?;
     let mut runs: Vec<Spillable> = Vec::new();
     for rows in rows.chunks(RUN_ROWS) {
         let run = stream.alloc_spillable(RUN_BYTES)?;
-        stream.write(&mut run.pin_mut(stream)?, rows)?;
+        stream.upload(&mut run.pin_mut(stream)?, rows)?;
         runs.push(run);
     }
     for (low, high) in network(runs.len()) {
@@ -70,7 +70,7 @@ fn sort(stream: &Stream, rows: &mut [Row]) -> Result<(), Error> {
         sort_kernel(stream, &mut pair, &mut staging)?;
     }
     for (run, rows) in runs.into_iter().zip(rows.chunks_mut(RUN_ROWS)) {
-        stream.read(rows, &run.pin(stream)?)?;
+        stream.download(rows, &run.pin(stream)?)?;
     }
     stream.synchronize()
 }

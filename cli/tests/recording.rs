@@ -38,7 +38,7 @@ fn every_way_to_allocate_and_free_is_recorded_once() {
     unsafe { second.free_raw(address, 400) }.unwrap();
     let address = first.alloc_raw(5_000_000).unwrap();
     // SAFETY: the address is out, and ours.
-    drop(unsafe { device.from_raw(address) }.unwrap());
+    drop(unsafe { device.buffer_from_raw(address) }.unwrap());
     drop(first.alloc(0).unwrap());
 
     let trace = read(&path);
@@ -277,7 +277,7 @@ fn the_environment_records_each_device_and_a_crash_loses_nothing() {
                 .unwrap()
         });
         let _staging = devices[0]
-            .host()
+            .host_memory()
             .unwrap()
             .default_stream()
             .alloc(1)

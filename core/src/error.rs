@@ -26,6 +26,7 @@ pub enum Error {
         capacity_bytes: u64,
     },
     /// The named budget refused. Free something under it, or raise its limit.
+    #[non_exhaustive]
     OverLimit {
         budget: Name,
         requested_bytes: u64,
@@ -47,12 +48,14 @@ pub enum Error {
         largest_free_bytes: u64,
     },
     /// Evicting would make room under `budget`, but what would have to go is pinned.
+    #[non_exhaustive]
     AllPinned {
         budget: Name,
         requested_bytes: u64,
         pinned_bytes: u64,
     },
     /// A buffer can't be spilled, for want of `what`: host memory or disk space.
+    #[non_exhaustive]
     SpillFull {
         what: &'static str,
         requested_bytes: u64,
@@ -60,6 +63,7 @@ pub enum Error {
     /// The buffer has a pin that forbids the call.
     Pinned,
     /// A block can't grow in place: it and the vacant addresses after it make `room_bytes`.
+    #[non_exhaustive]
     NoRoomToGrow {
         requested_bytes: u64,
         room_bytes: u64,
@@ -88,6 +92,7 @@ pub enum Error {
     /// Host code that a stream ran panicked. The stream went on with its later work.
     TaskPanicked,
     /// A graph uses this memory, and its launch was not given it.
+    #[non_exhaustive]
     NotGiven {
         address: u64,
         len: u64,

@@ -4,11 +4,38 @@
 pub use crate::bare::Bare;
 #[cfg(feature = "alloc")]
 pub use crate::budget::Account;
-pub use crate::pool::LentChunk;
+pub use crate::pool::{LentChunk, PoolInternals};
+use crate::{Error, Name};
 
 /// Settings of the heap's policy.
 pub trait HeapTuning {
     /// Keeps blocks under this size apart from larger ones.
     #[must_use]
     fn small_below(self, bytes: u64) -> Self;
+}
+
+/// Makes an [`Error::AllPinned`].
+pub const fn all_pinned(budget: Name, requested_bytes: u64, pinned_bytes: u64) -> Error {
+    Error::AllPinned {
+        budget,
+        requested_bytes,
+        pinned_bytes,
+    }
+}
+
+/// Makes an [`Error::SpillFull`].
+pub const fn spill_full(what: &'static str, requested_bytes: u64) -> Error {
+    Error::SpillFull {
+        what,
+        requested_bytes,
+    }
+}
+
+/// Makes an [`Error::NotGiven`].
+pub const fn not_given(address: u64, len: u64, written: bool) -> Error {
+    Error::NotGiven {
+        address,
+        len,
+        written,
+    }
 }

@@ -57,15 +57,6 @@ pub use storage::Growing;
 pub use storage::{Fixed, Storage};
 pub use sync::{Lock, Spin, Unshared};
 
-// TEMPORARY
-#[cfg(feature = "alloc")]
-#[doc(hidden)]
-pub use budget::Account;
-#[doc(hidden)]
-pub use {
-    pool::Budgeting as Limits, pool::LentChunk, pool::PoolStats as Stats, pool::StatsScope as Scope,
-};
-
 /// 1,024 bytes.
 pub const KIB: u64 = 1 << 10;
 /// 1,024 KiB.

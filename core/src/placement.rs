@@ -5,6 +5,8 @@ use crate::block::TagId;
 use crate::{Block, BlockInfo, Corruption, Error, Mark, Progress, Request};
 
 /// A way of placing blocks that a pool can join to a backend.
+///
+/// It is sealed. What it inherits is for this crate alone, and may change in any release.
 pub trait Placement: Place {}
 
 /// What a pool needs of a placement. Not nameable outside the crate, which

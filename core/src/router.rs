@@ -164,7 +164,7 @@ unsafe impl<Small: Backend, Large: Backend> Backend for Router<Small, Large> {
         request: Request<'_>,
         progress: &mut dyn Progress,
     ) -> Result<Region, Error> {
-        if !self.is_small(request.rounded_size(self.small.granularity())?) {
+        if !self.is_small(request.rounded_size(self.small.granule())?) {
             // Rounding may be all that takes it past the threshold.
             let size = request.size().max(self.threshold_bytes + 1);
             return self.large.acquire_with(request.with_size(size), progress);
@@ -194,8 +194,8 @@ unsafe impl<Small: Backend, Large: Backend> Backend for Router<Small, Large> {
         self.small.capacity()?.checked_add(self.large.capacity()?)
     }
 
-    fn granularity(&self) -> u64 {
-        self.small.granularity().min(self.large.granularity())
+    fn granule(&self) -> u64 {
+        self.small.granule().min(self.large.granule())
     }
 
     fn capabilities(&self) -> Capabilities {

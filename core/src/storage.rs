@@ -4,6 +4,8 @@ use crate::Error;
 use core::ops::DerefMut;
 
 /// Where an allocator keeps its bookkeeping: [`Fixed`] or [`Growing`].
+///
+/// It is sealed. What it inherits is for this crate alone, and may change in any release.
 pub trait Storage: Tables {}
 
 /// The tables of a [`Storage`]. Not nameable outside the crate, which seals that trait.

@@ -108,7 +108,7 @@ impl Engine {
         let (stream, model) = (&self.stream, &self.models[usize::from(model)]);
         self.tally.reloads += u64::from(model.weights.tier() != Some(Tier::Device));
         self.tally.batch_sizes.insert(batch.len());
-        let pinned = PinSet::new().read(&model.weights).pin_later(stream).await?;
+        let pinned = PinSet::new().read(&model.weights).start_pin(stream).await?;
         for (index, job) in (0..).zip(&*batch) {
             stream.copy(
                 self.states.view_mut(slot(index))?,
@@ -128,7 +128,7 @@ impl Engine {
             )?;
             job.tokens += 1;
         }
-        stream.finished().await?;
+        stream.synchronize_async().await?;
         // The work may have ended already, and the other tasks are due a turn all the same.
         tokio::task::yield_now().await;
         Ok(())

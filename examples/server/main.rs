@@ -61,7 +61,7 @@ async fn request(tenant: Tenant, model: u8, prompt: u8, wanted_tokens: u64) -> R
     assert!(tenant.engine.send(job).is_ok(), "the engine has failed");
     let (cache, _room) = answer.await.expect("an answer from the engine");
 
-    let host = tenant.device.host()?;
+    let host = tenant.device.host_memory()?;
     let mut answer = host.default_stream().alloc_async(len).await?;
     stream.copy(&mut answer, cache.view(..len)?)?;
     stream.run_with([answer.view(..)?], [], move |[answer]: [&[u8]; 1], []| {
@@ -70,7 +70,7 @@ async fn request(tenant: Tenant, model: u8, prompt: u8, wanted_tokens: u64) -> R
             "a wrong answer"
         );
     })?;
-    stream.finished().await
+    stream.synchronize_async().await
 }
 
 /// Sends a tenant `count` requests at once. If they are many, every fourth client

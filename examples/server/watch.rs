@@ -85,10 +85,10 @@ unsafe impl<B: Backend> Streams for Watched<B> {
     }
     forward! { unwatched: unsafe
         destroy_stream(stream: RawStream) -> ();
-        status(stream: RawStream) -> StreamStatus;
+        stream_status(stream: RawStream) -> StreamStatus;
         query_stream(stream: RawStream) -> bool;
         destroy_event(event: RawEvent) -> ();
-        record(event: RawEvent, stream: RawStream) -> ();
+        record_event(event: RawEvent, stream: RawStream) -> ();
         query_event(event: RawEvent) -> bool;
         wait_event(stream: RawStream, event: RawEvent) -> ();
         enqueue(stream: RawStream, task: TaskFn, data: *mut c_void) -> ();
@@ -101,7 +101,7 @@ unsafe impl<B: Backend> Backend for Watched<B> {
     forward! { backend:
         acquire(request: stowmem::core::Request<'_>) -> Result<Region, Error>;
         capacity() -> Option<u64>;
-        granularity() -> u64;
+        granule() -> u64;
         pages() -> Option<&dyn Pages>;
         copies() -> Option<&dyn Copies>;
         graphs() -> Option<&dyn Graphs>;

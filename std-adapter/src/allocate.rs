@@ -2,18 +2,19 @@
 
 use crate::buffer::Memory;
 use crate::cache::{Class, GRANULE};
-use crate::central::Deferred;
+use crate::deferred::Deferred;
 use crate::line::Fence;
 use crate::request::Flags;
 use crate::{Budget, Buffer, Error, Request, Reservation, Stream};
 use stowmem_core::Block;
+use stowmem_core::internal::PoolInternals;
 
 impl Stream {
     /// Allocates a buffer that work on this stream can use at once.
     ///
     /// When memory is short this reuses what other streams freed, moves idle
-    /// pages, empties caches, waits for queued work and calls the handler, in
-    /// that order. It fails only when nothing on any stream could serve it.
+    /// pages, empties caches, waits for queued work, spills and calls the handler,
+    /// in that order. It fails only when nothing on any stream could serve it.
     ///
     /// # Errors
     /// Says what is wrong with the request, or what there is too little of, with the figures.
@@ -123,7 +124,14 @@ impl Stream {
     ) -> Result<Memory, Error> {
         let len = request.len();
         let rounded = request.block.with_size(class.size()).on(self.timeline());
-        let block = self.shared().central.lock().alloc(self, rounded);
+        let central = &self.shared().central;
+        let quickly = central.lock_quickly().pool.try_alloc(&rounded);
+        let slowly = || {
+            central
+                .lock()
+                .serve(self, |pool, progress| pool.alloc_with(rounded, progress))
+        };
+        let block = quickly.map_or_else(slowly, Ok);
         // When memory is short, the rounding could be what doesn't fit.
         let Ok(block) = block else {
             return Ok(Memory {
@@ -145,7 +153,7 @@ impl Stream {
         let block = self
             .shared()
             .central
-            .lock()
+            .lock_quickly()
             .pool
             .try_alloc(&request.block.on(self.timeline()));
         block.map_or_else(|| self.take_slowly(request), Ok)
@@ -174,7 +182,11 @@ impl Stream {
     pub(crate) fn put(&self, Memory { block, len, class }: Memory, passed: bool) {
         let mark = self.line().mark();
         let due = match class {
-            None => self.shared().central.lock().put_and_count(block, mark),
+            None => self
+                .shared()
+                .central
+                .lock_quickly()
+                .put_and_count(block, mark),
             Some(class) => {
                 let kept = self.0.cache.lock().put(class, block, len, mark.epoch());
                 return kept.unwrap_or_else(|block| self.overflow(block, passed));
@@ -188,7 +200,7 @@ impl Stream {
     /// Empties a full cache, with the block that didn't fit in it.
     #[cold]
     pub(crate) fn overflow(&self, block: Block, passed: bool) {
-        let mut central = self.shared().central.lock();
+        let mut central = self.shared().central.lock_quickly();
         central.drain_cache(self.index());
         let due = central.put_and_count(block, self.line().mark());
         drop(central);
@@ -214,13 +226,12 @@ impl Stream {
             self.0.cache.lock().note_back(&block, len);
         }
         let requested_bytes = if class.is_some() { block.size() } else { len };
-        central.deferred.push(Deferred {
+        let deferred = Deferred {
             block,
             requested_bytes,
             fences,
-        });
-        // Slow allocations reap too. This bounds the list when there are none.
-        if central.deferred.len().is_power_of_two() {
+        };
+        if central.deferred.push(deferred) {
             central.reap();
         }
     }

@@ -1,10 +1,10 @@
 //! A device's settings.
 
-use crate::central::Central;
+use crate::central::CentralLock;
 use crate::device::{AnyBackend, Shared};
 use crate::shortage::Handler;
 use crate::spill::{SpillSettings, Tiers};
-use crate::sync::{Mutex, QuickMutex};
+use crate::sync::Mutex;
 use crate::workers::Workers;
 use crate::{Budget, Device, Error, Limit, Recording, Shortage, Stream};
 use std::fmt;
@@ -42,16 +42,14 @@ impl DeviceBuilder {
     }
 
     /// Bounds the bytes held from the backend, under a budget named `device`.
-    /// They are taken in whole pages, 2 MiB on CUDA.
+    /// They are taken in whole [pages](Device::page_size), 2 MiB by default, so a part of one is
+    /// never used, and [`DeviceBuilder::build`] refuses a limit that is under one, but for 0.
     pub fn limit(mut self, limit: impl Into<Limit>) -> Self {
         self.limit = limit.into();
         self
     }
 
     /// Also charges the bytes held from the backend to `budget`, which other devices may share.
-    ///
-    /// Those who wait for that budget are woken under the device's lock, so their
-    /// wakers must only schedule, and not poll or drop a task.
     pub fn held_within(mut self, budget: &Budget) -> Self {
         self.within = Some(budget.clone());
         self
@@ -109,6 +107,12 @@ impl DeviceBuilder {
                 "a device's backend can't be a pool: give it the pool's own backend",
             ));
         }
+        let page_size = self.backend.pages().map_or(1, |pages| pages.page_size());
+        if matches!(self.limit, Limit::Bytes(limit) if (1..page_size).contains(&limit)) {
+            return Err(Error::InvalidArgument(
+                "the limit is less than one of the backend's pages, so no request could be served",
+            ));
+        }
         let held = match &self.within {
             Some(parent) => parent.child("device", self.limit),
             None => Budget::new("device", self.limit),
@@ -119,7 +123,7 @@ impl DeviceBuilder {
         let pool = Pool::with_budgets(self.heap, self.backend.clone(), Budgets::held(held.clone()));
         let workers = Workers::default();
         let shared = Shared {
-            central: QuickMutex::new(Central::new(pool)),
+            central: CentralLock::new(pool),
             tiers: Tiers::new(&self.backend, self.spill, &workers)?,
             workers,
             backend: self.backend,

@@ -1,15 +1,17 @@
 //! What a device's streams share, under its one lock: the pool, the timelines,
 //! and the blocks that several streams have yet to finish with.
 
+use crate::deferred::DeferredBlocks;
 use crate::device::AnyBackend;
 use crate::line::Fence;
 use crate::lines::{Credit, Lines};
 use crate::raw_table::RawTable;
 use crate::sparse::Leaving;
 use crate::stream::Stream;
-use crate::sync::StdLock;
+use crate::sync::{QuickGuard, QuickMutex, StdLock};
+use crate::wakers::Hushed;
 use std::mem::ManuallyDrop;
-use stowmem_core::{Block, Budgets, Error, Growing, Heap, MIB, Mark, Pool, Progress, Request};
+use stowmem_core::{Block, Budgets, Error, Growing, Heap, MIB, Mark, Pool, Progress};
 
 pub(crate) type DevicePool = Pool<Heap<Growing>, AnyBackend, Budgets<'static, StdLock>>;
 
@@ -27,31 +29,37 @@ pub(crate) struct Central {
     pub lines: Lines,
     /// Large blocks that are out by address alone.
     pub raw: RawTable<4096>,
-    pub deferred: Vec<Deferred>,
+    pub deferred: DeferredBlocks,
     pub leaving: Leaving,
     pub scopes: crate::measure::Scopes,
 }
 
-/// A freed block that one mark can't cover. It stays live in the pool until one can.
-pub(crate) struct Deferred {
-    pub block: Block,
-    /// What the pool counts as requested for it.
-    pub requested_bytes: u64,
-    pub fences: Vec<Fence>,
-}
+pub(crate) struct CentralLock(QuickMutex<Central>);
 
-impl Central {
+impl CentralLock {
     pub fn new(pool: DevicePool) -> Self {
-        Self {
+        Self(QuickMutex::new(Central {
             pool: ManuallyDrop::new(pool),
             lines: Lines::default(),
             raw: RawTable::default(),
-            deferred: Vec::new(),
+            deferred: DeferredBlocks::default(),
             leaving: Leaving::default(),
             scopes: Default::default(),
-        }
+        }))
     }
 
+    pub fn lock(&self) -> Hushed<QuickGuard<'_, Central>> {
+        Hushed::new(self.0.lock())
+    }
+
+    /// For the fast paths, which never reach the backend, and so make no room in a budget.
+    #[inline(always)]
+    pub fn lock_quickly(&self) -> QuickGuard<'_, Central> {
+        self.0.lock()
+    }
+}
+
+impl Central {
     /// Gives a block back to the pool.
     #[inline(always)]
     pub fn put(&mut self, block: Block, mark: Mark) {
@@ -112,44 +120,22 @@ impl Central {
     /// Frees the deferred blocks that one mark now covers.
     pub fn reap(&mut self) {
         self.reap_chunks();
-        let mut round = self.lines.progress(None);
-        for deferred in &mut self.deferred {
-            deferred
-                .fences
-                .retain(|fence| !round.fence_is_finished(fence));
-        }
-        self.free_deferred_if(|lines, fences| match fences {
-            [] => Some(Mark::IDLE),
-            [only] if lines.owns(only) => Some(only.mark()),
-            _ => None,
-        });
+        let blocks = self.deferred.reap(&mut self.lines);
+        self.put_all(blocks);
     }
 
     /// Frees deferred blocks to `caller`, by making it wait for their work. Says whether it freed any.
     fn take_over_deferred(&mut self, caller: &Stream) -> bool {
-        self.free_deferred_if(|lines, fences| {
-            let all_ours = fences.iter().all(|fence| lines.owns(fence));
-            let mut round = lines.progress(Some(caller));
-            (all_ours
-                && fences
-                    .iter()
-                    .all(|fence| round.order_after(fence.mark()).is_ok()))
-            .then(|| caller.line().mark())
-        })
+        let blocks = self.deferred.take_over(&mut self.lines, caller);
+        self.put_all(blocks)
     }
 
-    fn free_deferred_if(
-        &mut self,
-        mut mark_for: impl FnMut(&mut Lines, &[Fence]) -> Option<Mark>,
-    ) -> bool {
-        let before = self.deferred.len();
-        for index in (0..before).rev() {
-            if let Some(mark) = mark_for(&mut self.lines, &self.deferred[index].fences) {
-                let block = self.deferred.swap_remove(index).block;
-                self.put(block, mark);
-            }
-        }
-        self.deferred.len() < before
+    fn put_all(&mut self, blocks: Vec<(Block, Mark)>) -> bool {
+        let any = !blocks.is_empty();
+        blocks
+            .into_iter()
+            .for_each(|(block, mark)| self.put(block, mark));
+        any
     }
 
     /// Runs `attempt` on the pool for `caller`, and again with all that caches
@@ -171,21 +157,10 @@ impl Central {
         }
     }
 
-    pub fn alloc(&mut self, caller: &Stream, request: Request<'_>) -> Result<Block, Error> {
-        let quickly = self.pool.try_alloc(&request);
-        quickly.map_or_else(
-            || self.serve(caller, |pool, progress| pool.alloc_with(request, progress)),
-            Ok,
-        )
-    }
-
     /// The work on all freed blocks that is not known to have ended.
     pub fn unfinished(&self) -> Vec<Fence> {
         let on_free_blocks = self.lines.on_free_blocks(&self.pool).into_iter();
-        let on_deferred = self
-            .deferred
-            .iter()
-            .flat_map(|deferred| deferred.fences.iter().cloned());
+        let on_deferred = self.deferred.fences().cloned();
         on_free_blocks
             .chain(on_deferred)
             .chain(self.leaving.fences().cloned())
@@ -224,8 +199,7 @@ impl Drop for Central {
             |outcome: Result<(), Error>| outcome.err().is_none_or(|error| error.is_ruin());
         let elsewhere = self
             .deferred
-            .iter()
-            .flat_map(|deferred| &deferred.fences)
+            .fences()
             .chain(self.leaving.fences())
             .filter(|fence| !self.lines.owns(fence));
         let mut idle = elsewhere.fold(true, |idle, fence| is_over(fence.wait()) & idle);

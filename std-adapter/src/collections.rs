@@ -13,7 +13,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use stowmem_core::Name;
 
-/// An [`Allocator`] on a host device, or on a GPU's pinned pool ([`Device::host`]).
+/// An [`Allocator`] on a host device, or on a GPU's pinned pool ([`Device::host_memory`]).
 /// Clones can free each other's memory.
 ///
 /// ```

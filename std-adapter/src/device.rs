@@ -1,12 +1,12 @@
 //! A backend's memory and streams, shared between threads.
 
-use crate::central::Central;
+use crate::central::CentralLock;
 use crate::line::Line;
 use crate::raw::Parked;
 use crate::record::Recorder;
 use crate::shortage::Handler;
 use crate::spill::Tiers;
-use crate::sync::{Mutex, QuickMutex};
+use crate::sync::Mutex;
 use crate::workers::Workers;
 use crate::{Backend, Budget, DeviceBuilder, Error, Stream};
 use std::fmt;
@@ -18,12 +18,12 @@ pub(crate) type AnyBackend = Arc<dyn Backend + Send + Sync>;
 ///
 /// Clones are handles to the same device, and any thread may use one. The memory
 /// goes back to the backend when the last handle, stream and buffer are gone.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Device(pub(crate) Stream);
 
 /// What every stream of a device refers to.
 pub(crate) struct Shared {
-    pub central: QuickMutex<Central>,
+    pub central: CentralLock,
     pub backend: AnyBackend,
     /// Bounds the bytes held from the backend.
     pub held: Budget,
@@ -48,7 +48,7 @@ impl Device {
         Self::builder(backend).build()
     }
 
-    /// Starts on a device with other settings.
+    /// Starts on a device with other settings. To keep a handle to the backend, pass an `Arc` of it.
     pub fn builder(backend: impl Backend + Send + Sync + 'static) -> DeviceBuilder {
         DeviceBuilder::new(Arc::new(backend))
     }
@@ -56,6 +56,16 @@ impl Device {
     /// The backend's default stream.
     pub fn default_stream(&self) -> &Stream {
         &self.0
+    }
+
+    /// The size of the backend's whole memory, if it is known. Limits may allow less.
+    pub fn capacity(&self) -> Option<u64> {
+        self.shared().backend.capacity()
+    }
+
+    /// The unit in which a backend with pages gives memory, and so in which limits fill.
+    pub fn page_size(&self) -> Option<u64> {
+        Some(self.shared().backend.pages()?.page_size())
     }
 
     /// The budget that bounds the bytes held from the backend. Its limit can be
@@ -161,6 +171,8 @@ impl Shared {
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Device").field(&self.stats()).finish()
+        f.debug_struct("Device")
+            .field("held_bytes", &self.held_budget().used_bytes())
+            .finish_non_exhaustive()
     }
 }

@@ -50,7 +50,7 @@ impl Event {
         stream.enter_uncaptured()?;
         // SAFETY: the event is live, and so is a stream during a call that passes it.
         self.call((), |streams, raw| unsafe {
-            streams.record(raw, stream.raw())
+            streams.record_event(raw, stream.raw())
         })
     }
 
@@ -149,7 +149,7 @@ impl Stream {
     ///
     /// # Errors
     /// [`Error::Capturing`], or the backend's.
-    pub fn wait_for(&self, other: &Self) -> Result<(), Error> {
+    pub fn wait_stream(&self, other: &Self) -> Result<(), Error> {
         if self == other {
             return Ok(());
         }

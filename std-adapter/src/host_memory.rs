@@ -3,12 +3,12 @@
 use crate::device::AnyBackend;
 use crate::uses::Uses;
 use crate::view::Span;
-use crate::{Backend, Buffer, Device, Error, Recording, View, ViewMut};
+use crate::{Backend, Device, Error, Recording, View, ViewMut};
 use std::ptr::NonNull;
 use stowmem_core::Request;
 use stowmem_core::backend::{HostAccess, Region};
 
-/// Plain data, which can be read from any bytes.
+/// Plain data, which can be read from any bytes. The feature `half` adds `f16` and `bf16`.
 ///
 /// # Safety
 /// The type has no padding and no interior mutability, and every bit pattern is a valid value.
@@ -21,6 +21,8 @@ macro_rules! plain {
     )*};
 }
 plain!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+#[cfg(feature = "half")]
+plain!(half::f16 half::bf16);
 
 // SAFETY: an array adds no padding to its elements.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
@@ -85,24 +87,6 @@ impl<'a> ViewMut<'a> {
     }
 }
 
-impl Buffer {
-    /// The contents, once queued writes have ended.
-    ///
-    /// # Errors
-    /// As [`View::as_slice`].
-    pub fn as_slice<T: Plain>(&self) -> Result<&[T], Error> {
-        View::from(self).as_slice()
-    }
-
-    /// The contents, once all queued work on them has ended.
-    ///
-    /// # Errors
-    /// As [`View::as_slice`].
-    pub fn as_mut_slice<T: Plain>(&mut self) -> Result<&mut [T], Error> {
-        ViewMut::from(self).into_mut_slice()
-    }
-}
-
 impl Device {
     /// A pool of the host memory that this device copies to and from without
     /// blocking: pinned memory, on CUDA. Its buffers give slices, and go into
@@ -110,7 +94,7 @@ impl Device {
     ///
     /// # Errors
     /// [`Error::Unsupported`] if the backend has no such memory.
-    pub fn host(&self) -> Result<Device, Error> {
+    pub fn host_memory(&self) -> Result<Device, Error> {
         let mut host = self.shared().host.lock();
         if let Some(host) = &*host {
             return Ok(host.clone());
@@ -154,8 +138,8 @@ unsafe impl Backend for HostMemory {
         self.inner().ok()?.capacity()
     }
 
-    fn granularity(&self) -> u64 {
-        self.inner().map_or(1, Backend::granularity)
+    fn granule(&self) -> u64 {
+        self.inner().map_or(1, Backend::granule)
     }
 
     fn host_access(&self) -> Option<&dyn HostAccess> {

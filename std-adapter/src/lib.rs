@@ -29,11 +29,14 @@ mod central;
 mod collections;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
+mod deferred;
 mod detour;
 mod device;
 mod event;
 mod graph;
 mod host_memory;
+#[doc(hidden)]
+pub mod internal;
 mod line;
 mod lines;
 mod measure;
@@ -49,7 +52,6 @@ mod sparse;
 mod spill;
 mod stats;
 mod stream;
-mod stream_list;
 mod subpool;
 mod sync;
 mod task;
@@ -57,6 +59,7 @@ mod transfer;
 mod uses;
 mod view;
 mod waiting;
+mod wakers;
 mod workers;
 
 pub use buffer::Buffer;
@@ -73,12 +76,12 @@ pub use request::Request;
 pub use shortage::Shortage;
 pub use sparse::SparseBuffer;
 pub use spill::{
-    Contents, Eviction, Pin, PinMut, PinSet, Pins, SpillOwner, SpillStats, Spillable, Tier,
+    Contents, Eviction, PinMut, PinRef, PinSet, Pins, SpillOwner, SpillStats, Spillable, Tier,
     TierStats,
 };
-pub use stats::Stats;
+pub use stats::DeviceStats;
 pub use stream::Stream;
-pub use subpool::{ClassPool, Piece, ScratchStack};
+pub use subpool::{ClassPool, ClassPoolBuilder, Piece, ScratchStack};
 pub use sync::StdLock;
 pub use view::{View, ViewMut};
 pub use waiting::{Attachment, Wait};
@@ -86,8 +89,11 @@ pub use workers::Pending;
 
 /// Placements, pools and the backend traits, for use without streams or `std`.
 pub use stowmem_core as core;
-pub use stowmem_core::backend::{EventKind, RawEvent, RawStream};
-pub use stowmem_core::{Backend, Error, GIB, KIB, Limit, MIB, Rejected};
+pub use stowmem_core::backend::{self, EventKind, RawEvent, RawGraph, RawStream};
+pub use stowmem_core::{
+    Backend, BackendError, BackendErrorKind, BlockInfo, BlockState, BudgetStats, Corruption,
+    Counter, Error, GIB, KIB, Limit, MIB, Name, PoolStats, Rejected, StackStats, TagStats,
+};
 /// The CUDA backend.
 #[cfg(feature = "cuda")]
 pub use stowmem_cuda as cuda;
@@ -98,7 +104,11 @@ pub use stowmem_host as host;
 #[cfg(feature = "sim")]
 pub use stowmem_sim as sim;
 
-/// A named limit on bytes that threads and devices can share.
+/// A named limit on bytes that threads and devices can share. Its methods are
+/// [the core's](stowmem_core::Budget).
 pub type Budget = stowmem_core::Budget<'static, StdLock>;
-/// A share of a [`Budget`], held until it is dropped.
+/// A share of a [`Budget`], held until it is dropped. Its methods are
+/// [the core's](stowmem_core::Reservation).
 pub type Reservation = stowmem_core::Reservation<'static, StdLock>;
+/// The future of [`Budget::reserve_async`](stowmem_core::Budget::reserve_async).
+pub type Waiting = stowmem_core::Waiting<'static, StdLock>;

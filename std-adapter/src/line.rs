@@ -172,7 +172,7 @@ impl Line {
         };
         let covered = self.advance();
         // SAFETY: the event is this line's, and by N4 the stream is live.
-        if let Err(error) = unsafe { streams.record(event, stream) } {
+        if let Err(error) = unsafe { streams.record_event(event, stream) } {
             events.spare.push(event);
             return Err(error);
         }

@@ -12,7 +12,9 @@ use crate::stream::{Stream, StreamInner};
 use crate::sync::QuickMutex;
 use std::sync::{Arc, Weak};
 use stowmem_core::backend::RawStream;
-use stowmem_core::{Backend, BlockState, Error, Limits, Mark, Placement, Pool, Progress, Timeline};
+use stowmem_core::{
+    Backend, BlockState, Budgeting, Error, Mark, Placement, Pool, Progress, Timeline,
+};
 
 /// How many timelines may wait for reuse before the device is waited for instead.
 /// Nothing tells us when a caller destroys a stream of their own.
@@ -129,7 +131,7 @@ impl Lines {
     /// The work on a pool's free blocks that is not known to have ended.
     pub fn on_free_blocks(
         &self,
-        pool: &Pool<impl Placement, impl Backend, impl Limits>,
+        pool: &Pool<impl Placement, impl Backend, impl Budgeting>,
     ) -> Vec<Fence> {
         let mut latest = vec![0; self.slots.len()];
         pool.walk(|block| {

@@ -6,7 +6,7 @@
 
 use crate::Device;
 use crate::central::Central;
-use stowmem_core::{BlockInfo, BlockState, Counter, Scope};
+use stowmem_core::{BlockInfo, BlockState, Counter};
 
 /// A device's figures over one [`StatsScope`]. Totals are the scope's alone, and
 /// peaks include what was there when it began.
@@ -23,7 +23,7 @@ pub struct ScopeStats {
 
 #[derive(Default)]
 pub(crate) struct Scopes {
-    in_pool: Option<Scope>,
+    in_pool: Option<stowmem_core::StatsScope>,
     /// `None` is a free place.
     open: Vec<Option<ScopeStats>>,
 }

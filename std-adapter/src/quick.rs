@@ -8,6 +8,7 @@ use crate::Stream;
 use crate::buffer::Memory;
 use crate::cache::Class;
 use stowmem_core::Request;
+use stowmem_core::internal::PoolInternals;
 
 impl Stream {
     #[inline(always)]
@@ -45,7 +46,7 @@ impl Stream {
     #[inline(never)]
     fn alloc_large(&self, len: u64) -> Option<u64> {
         let timeline = self.timeline();
-        let central = &mut *self.shared().central.lock();
+        let central = &mut *self.shared().central.lock_quickly();
         let block = central.pool.try_alloc(&Request::new(len).on(timeline))?;
         Some(central.raw.insert(
             Memory {
@@ -83,7 +84,7 @@ impl Stream {
     #[inline(never)]
     fn free_large(&self, address: u64, passed: bool) -> bool {
         let timeline = self.timeline();
-        let mut central = self.shared().central.lock();
+        let mut central = self.shared().central.lock_quickly();
         let Some(entry) = central.raw.remove_if(address, |entry| {
             entry.timeline == timeline && entry.class.is_none()
         }) else {

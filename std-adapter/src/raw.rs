@@ -17,7 +17,7 @@ pub(crate) type Parked = AddressMap<Buffer>;
 
 impl Buffer {
     /// Gives up the buffer for its address. The memory, its charge and its device
-    /// stay until [`Device::from_raw`] or [`Stream::free_raw`]. An empty buffer gives 0.
+    /// stay until [`Device::buffer_from_raw`] or [`Stream::free_raw`]. An empty buffer gives 0.
     pub fn into_raw(self) -> u64 {
         let (address, home) = (self.address(), self.uses.home.clone());
         if !self.is_empty() {
@@ -35,7 +35,7 @@ impl Device {
     ///
     /// # Errors
     /// [`Error::UnknownAddress`] if it is not out.
-    pub unsafe fn from_raw(&self, address: u64) -> Result<Buffer, Error> {
+    pub unsafe fn buffer_from_raw(&self, address: u64) -> Result<Buffer, Error> {
         if address == 0 {
             return self.0.alloc(0);
         }
@@ -43,18 +43,6 @@ impl Device {
         parked
             .remove(&address)
             .map_or_else(|| self.0.buffer_at(address), Ok)
-    }
-
-    /// As [`Stream::free_raw`], for a caller who has no handle to the stream. The memory
-    /// is reused only after a wait for the whole device, and this call touches no stream.
-    ///
-    /// # Safety
-    /// If the address is out, it is the caller's to free.
-    ///
-    /// # Errors
-    /// [`Error::UnknownAddress`] if it is not out, or as [`Device::new_stream`].
-    pub unsafe fn free_raw(&self, address: u64) -> Result<(), Error> {
-        self.unknown_stream()?.free_raw_slowly(address, false)
     }
 }
 
@@ -112,7 +100,7 @@ impl Stream {
             None => self
                 .shared()
                 .central
-                .lock()
+                .lock_quickly()
                 .raw
                 .insert(memory, self.timeline()),
         })
@@ -148,7 +136,7 @@ impl Stream {
 
     #[cold]
     #[inline(never)]
-    fn free_raw_slowly(&self, address: u64, passed: bool) -> Result<(), Error> {
+    pub(crate) fn free_raw_slowly(&self, address: u64, passed: bool) -> Result<(), Error> {
         if address == 0 {
             return Ok(());
         }

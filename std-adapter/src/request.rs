@@ -125,6 +125,13 @@ impl<'a> Request<'a> {
     }
 }
 
+/// No bytes, for the calls that take all but the length from a request.
+impl Default for Request<'_> {
+    fn default() -> Self {
+        Self::new(0)
+    }
+}
+
 impl From<u64> for Request<'_> {
     #[inline]
     fn from(len: u64) -> Self {

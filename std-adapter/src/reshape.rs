@@ -131,7 +131,7 @@ impl Stream {
             outcome => outcome,
         }?;
         if let Some((charge, more)) = buffer.charge.as_mut().zip(more) {
-            charge.merge(more).map_err(|rejected| rejected.error)?;
+            charge.merge(more)?;
             charge.resize(bytes)?;
         }
         Ok(())

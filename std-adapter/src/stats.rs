@@ -11,7 +11,7 @@ use stowmem_core::{BlockInfo, Corruption, TagStats};
 /// blocks and those that several streams have yet to finish with, at their full size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Stats {
+pub struct DeviceStats {
     /// The live buffers, but for empty ones.
     pub buffers: u64,
     /// The sum of their lengths.
@@ -45,7 +45,7 @@ pub struct Stats {
 impl Device {
     /// The device's figures. This walks every block and polls the streams, so it is
     /// for reports: [`Device::held_budget`] gives the bytes held in constant time.
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&self) -> DeviceStats {
         let central = &mut *self.shared().central.lock();
         central.reap();
         let pool = central.pool.stats();
@@ -78,10 +78,10 @@ impl Device {
         let deferred_requested = deferred_requested + leaving_bytes;
         // Free addresses whose pages have moved elsewhere hold nothing.
         let waiting_bytes = survey.waiting_bytes.min(pool.idle_bytes());
-        Stats {
+        DeviceStats {
             buffers: pool.blocks.current
                 - over_caches(|cache| cache.idle_blocks())
-                - central.deferred.len() as u64,
+                - central.deferred.iter().len() as u64,
             requested_bytes: pool.requested_bytes.current
                 - cached_bytes
                 - deferred_requested
@@ -135,7 +135,7 @@ impl Device {
     }
 }
 
-impl fmt::Display for Stats {
+impl fmt::Display for DeviceStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,

@@ -2,6 +2,8 @@
 //!
 //! `Arc` is always std's: loom's has no `Weak`, and no count guards any data.
 
+use crate::wakers::{self, Hushed};
+
 #[cfg(loom)]
 use loom::sync as imp;
 #[cfg(not(loom))]
@@ -20,6 +22,7 @@ pub(crate) use std::thread;
 pub(crate) use imp::MutexGuard;
 pub(crate) use imp::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::PoisonError;
+use std::task::Waker;
 
 /// A mutex with no poisoning. No code of the user's runs under one, but for their backend's.
 #[derive(Debug, Default)]
@@ -74,17 +77,20 @@ impl Turns {
     }
 
     pub fn beside_others<R>(&self, section: impl FnOnce() -> R) -> R {
-        let _guard = self.0.read();
+        let _guard = Hushed::new(self.0.read());
         section()
     }
 
     pub fn alone<R>(&self, section: impl FnOnce() -> R) -> R {
-        let _guard = self.0.write();
+        let _guard = Hushed::new(self.0.write());
         section()
     }
 }
 
 /// The core's lock for programs with threads: a waiter sleeps.
+///
+/// One who waits for a budget that has this lock is woken only once the thread that made
+/// room has left every such lock, and every lock of a device. So a waker may allocate and free.
 #[derive(Debug)]
 pub struct StdLock(Mutex<()>);
 
@@ -100,8 +106,12 @@ unsafe impl stowmem_core::Lock for StdLock {
 
     #[inline]
     fn with<R>(&self, section: impl FnOnce() -> R) -> R {
-        let _guard = self.0.lock();
+        let _guard = Hushed::new(self.0.lock());
         section()
+    }
+
+    fn wake(waker: Waker) {
+        wakers::wake(waker);
     }
 }
 

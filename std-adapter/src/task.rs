@@ -112,7 +112,7 @@ impl Stream {
     /// # use stowmem::{Device, host::Host};
     /// let stream = Device::new(Host::new())?.new_stream()?;
     /// let (mut from, mut to) = (stream.alloc(8)?, stream.alloc(8)?);
-    /// stream.write(&mut from, &[3u32, 4])?;
+    /// stream.upload(&mut from, &[3u32, 4])?;
     /// stream.run_with([from.view(..)?], [to.view_mut(..)?], |[from]: [&[u32]; 1], [to]| {
     ///     to.iter_mut().zip(from).for_each(|(to, from)| *to = from * from);
     /// })?;

@@ -8,13 +8,14 @@ use crate::uses::Uses;
 use crate::view::Span;
 use crate::{Error, MIB, Plain, Stream, View, ViewMut};
 use std::mem::ManuallyDrop;
+use std::ops::RangeBounds;
 use stowmem_core::Mark;
 use stowmem_core::backend::Copies;
 
 /// The most that a blocking copy moves at a time.
 const STAGING_BYTES: usize = 8 * MIB as usize;
 
-pub(crate) fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
+fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
     if to_bytes == from_bytes {
         Ok(())
     } else {
@@ -22,6 +23,14 @@ pub(crate) fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
             to_bytes,
             from_bytes,
         })
+    }
+}
+
+/// On a backend with no copies the host does the work. If it can't, copies are what is lacking.
+fn for_want_of_copies(error: Error) -> Error {
+    match error {
+        Error::Unsupported(_) => Error::Unsupported("copies"),
+        error => error,
     }
 }
 
@@ -64,7 +73,10 @@ impl Stream {
         let mut to = to.into();
         self.require_own(to.uses)?;
         let Ok(copies) = self.copies() else {
-            return to.into_mut_slice().map(|bytes| bytes.fill(byte));
+            return to
+                .into_mut_slice()
+                .map(|bytes| bytes.fill(byte))
+                .map_err(for_want_of_copies);
         };
         let address = self.writes(&mut to)?;
         if to.is_empty() {
@@ -87,7 +99,7 @@ impl Stream {
     }
 
     /// Queues a copy: within this device, between it and a peer, or between it
-    /// and memory that the host can touch, such as [`Device::host`](crate::Device::host)'s.
+    /// and memory that the host can touch, such as [`Device::host_memory`](crate::Device::host_memory)'s.
     ///
     /// # Errors
     /// [`Error::LengthMismatch`], [`Error::Unsupported`] for two devices with no
@@ -104,8 +116,10 @@ impl Stream {
             self.reaches(to.uses),
             self.reaches(from.uses),
         ) else {
-            let from = from.as_slice::<u8>()?;
-            return to.into_mut_slice().map(|bytes| bytes.copy_from_slice(from));
+            let from = from.as_slice::<u8>().map_err(for_want_of_copies)?;
+            let to = to.into_mut_slice().map_err(for_want_of_copies)?;
+            to.copy_from_slice(from);
+            return Ok(());
         };
         let on_host = |uses: &Uses, span: Span, near: bool| match pointer_to::<u8>(uses, span) {
             _ if near => Ok(None),
@@ -129,12 +143,51 @@ impl Stream {
         }
     }
 
+    /// Queues a copy of the range `from` of `memory` to the offset `to` of the same.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`], [`Error::InvalidArgument`] if the two ranges overlap,
+    /// or as [`Stream::fill`].
+    pub fn copy_within<'a>(
+        &self,
+        memory: impl Into<ViewMut<'a>>,
+        from: impl RangeBounds<u64>,
+        to: u64,
+    ) -> Result<(), Error> {
+        let mut memory = memory.into();
+        self.require_own(memory.uses)?;
+        let offsets = Span {
+            address: 0,
+            len: memory.len(),
+        };
+        let Span { address: from, len } = offsets.narrow(from)?;
+        offsets.narrow(to..to.saturating_add(len))?;
+        if from.abs_diff(to) < len {
+            return Err(Error::InvalidArgument("the two ranges of a copy overlap"));
+        }
+        let Ok(copies) = self.copies() else {
+            let bytes = memory.into_mut_slice::<u8>().map_err(for_want_of_copies)?;
+            bytes.copy_within(from as usize..(from + len) as usize, to as usize);
+            return Ok(());
+        };
+        let address = self.writes(&mut memory)?;
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: both ranges are this device's, live and apart, and their uses are ordered and outlived.
+        unsafe { copies.copy(self.raw(), address + to, address + from, len) }
+    }
+
     /// Copies `from` to the device after this stream's queued work, and blocks until it is there.
     ///
     /// # Errors
     /// [`Error::LengthMismatch`], [`Error::ForeignHandle`] for another device's
     /// memory, or the backend's.
-    pub fn write<'a, T: Plain>(&self, to: impl Into<ViewMut<'a>>, from: &[T]) -> Result<(), Error> {
+    pub fn upload<'a, T: Plain>(
+        &self,
+        to: impl Into<ViewMut<'a>>,
+        from: &[T],
+    ) -> Result<(), Error> {
         let mut to = to.into();
         // SAFETY: plain data has no padding, so all its bytes are initialised.
         let from =
@@ -160,8 +213,12 @@ impl Stream {
     /// Copies from the device into `to` after this stream's queued work, and blocks until it is there.
     ///
     /// # Errors
-    /// As [`Stream::write`].
-    pub fn read<'a, T: Plain>(&self, to: &mut [T], from: impl Into<View<'a>>) -> Result<(), Error> {
+    /// As [`Stream::upload`].
+    pub fn download<'a, T: Plain>(
+        &self,
+        to: &mut [T],
+        from: impl Into<View<'a>>,
+    ) -> Result<(), Error> {
         let from = from.into();
         // SAFETY: plain data has no padding, and any bytes written to it make valid values.
         let to = unsafe {
@@ -214,7 +271,7 @@ impl Stream {
 
     /// Whether this stream's device-to-device copies reach the memory.
     fn reaches(&self, uses: &Uses) -> bool {
-        let family = |stream: &Stream| stream.backend().copies()?.family();
+        let family = |stream: &Stream| stream.backend().copies()?.copy_family();
         self.is_on_device_of(&uses.home)
             || family(self).is_some_and(|ours| Some(ours) == family(&uses.home))
     }

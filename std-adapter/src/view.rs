@@ -51,22 +51,6 @@ impl Span {
 }
 
 impl Buffer {
-    /// A range of the buffer, by offsets in bytes.
-    ///
-    /// # Errors
-    /// [`Error::OutOfBounds`].
-    pub fn view(&self, range: impl RangeBounds<u64>) -> Result<View<'_>, Error> {
-        View::from(self).view(range)
-    }
-
-    /// A range of the buffer to write, by offsets in bytes.
-    ///
-    /// # Errors
-    /// [`Error::OutOfBounds`].
-    pub fn view_mut(&mut self, range: impl RangeBounds<u64>) -> Result<ViewMut<'_>, Error> {
-        ViewMut::from(self).view_mut(range)
-    }
-
     fn span(&self) -> Span {
         Span {
             address: self.address(),
@@ -89,6 +73,14 @@ impl View<'_> {
 }
 
 impl ViewMut<'_> {
+    /// A range of this range, to read.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`].
+    pub fn view(&self, range: impl RangeBounds<u64>) -> Result<View<'_>, Error> {
+        View::from(self).view(range)
+    }
+
     /// A range of this range.
     ///
     /// # Errors
@@ -100,6 +92,66 @@ impl ViewMut<'_> {
         })
     }
 }
+
+/// Gives a type whose references convert to a [`View`] the methods that go through one.
+macro_rules! readable {
+    ($memory:ty) => {
+        impl $memory {
+            /// A range of it, by offsets in bytes.
+            ///
+            /// # Errors
+            /// [`Error::OutOfBounds`].
+            pub fn view(&self, range: impl std::ops::RangeBounds<u64>) -> Result<View<'_>, Error> {
+                View::from(self).view(range)
+            }
+
+            /// The contents, once queued writes have ended.
+            ///
+            /// # Errors
+            /// As [`View::as_slice`].
+            pub fn as_slice<T: $crate::Plain>(&self) -> Result<&[T], Error> {
+                View::from(self).as_slice()
+            }
+        }
+    };
+}
+
+/// As `readable`, for a type whose references convert to a [`ViewMut`] too.
+macro_rules! writable {
+    ($memory:ty) => {
+        $crate::view::readable!($memory);
+
+        impl $memory {
+            /// A range of it to write, by offsets in bytes.
+            ///
+            /// # Errors
+            /// [`Error::OutOfBounds`].
+            pub fn view_mut(
+                &mut self,
+                range: impl std::ops::RangeBounds<u64>,
+            ) -> Result<ViewMut<'_>, Error> {
+                ViewMut::from(self).view_mut(range)
+            }
+
+            /// The contents, once all queued work on them has ended.
+            ///
+            /// # Errors
+            /// As [`View::as_slice`].
+            pub fn as_mut_slice<T: $crate::Plain>(&mut self) -> Result<&mut [T], Error> {
+                ViewMut::from(self).into_mut_slice()
+            }
+        }
+
+        impl<'a> From<&'a mut $memory> for View<'a> {
+            fn from(memory: &'a mut $memory) -> Self {
+                Self::from(&*memory)
+            }
+        }
+    };
+}
+pub(crate) use {readable, writable};
+
+writable!(Buffer);
 
 macro_rules! describe_span {
     ($view:ident) => {

@@ -100,7 +100,7 @@ unsafe impl Copies for Cuda {
         })
     }
 
-    fn family(&self) -> Option<&'static str> {
+    fn copy_family(&self) -> Option<&'static str> {
         Some("cuda")
     }
 }

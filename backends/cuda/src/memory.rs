@@ -114,7 +114,7 @@ unsafe impl Backend for Cuda {
         Some(self.0.capacity_bytes)
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         GRANULE_BYTES
     }
 

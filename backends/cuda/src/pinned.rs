@@ -59,7 +59,7 @@ unsafe impl Backend for Pinned {
         unsafe { self.free(region.token[0]) }
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         PAGE_BYTES
     }
 

@@ -72,7 +72,7 @@ unsafe impl Streams for Cuda {
     }
 
     #[inline]
-    unsafe fn status(&self, RawStream(stream): RawStream) -> Result<StreamStatus, Error> {
+    unsafe fn stream_status(&self, RawStream(stream): RawStream) -> Result<StreamStatus, Error> {
         let context = &*self.0.context;
         Ok(match stream {
             0 | LEGACY_STREAM => StreamStatus::Running(0),
@@ -121,7 +121,7 @@ unsafe impl Streams for Cuda {
         Ok((self.0.context).relaxed(|cu| unsafe { cu.cuEventDestroy(event.0) })?)
     }
 
-    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<(), Error> {
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<(), Error> {
         // SAFETY: the caller promises live handles.
         Ok((self.0.context)
             .bound(|cu| unsafe { cu.cuEventRecord(event.0, usable(cu, stream)?) })?)

@@ -75,7 +75,7 @@ fn checked(dir: &Path, data: &[u8]) -> Seconds {
     time_steps(
         data,
         |_, bytes| {
-            let extent = space.allocate(bytes.len() as u64)?;
+            let extent = space.alloc(bytes.len() as u64)?;
             Ok((extent.write_checked(0, bytes)?, extent))
         },
         |(checksum, extent), out| extent.read_checked(0, out, *checksum),

@@ -143,7 +143,7 @@ unsafe impl Backend for Host {
         self.settings.capacity
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         os::page_size()
     }
 

@@ -143,7 +143,7 @@ unsafe impl Backend for Memory {
         self.capacity
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         os::page_size()
     }
 

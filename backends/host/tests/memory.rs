@@ -14,7 +14,7 @@ type Outcome = Result<(), Error>;
 
 /// How much of a range has memory behind it, as the kernel tells.
 fn resident_bytes(address: u64, size: u64) -> u64 {
-    let page = Host::new().granularity();
+    let page = Host::new().granule();
     let mut entries = vec![0; (size / page * 8) as usize];
     let map = File::open("/proc/self/pagemap").unwrap();
     map.read_exact_at(&mut entries, address / page * 8).unwrap();
@@ -64,7 +64,7 @@ fn a_terabyte_touched_at_its_edges_costs_two_pages() -> Outcome {
         host.pointer(end - 1).write(2);
     }
     let resident = resident_bytes(region.address, 8 * MIB) + resident_bytes(end - 8 * MIB, 8 * MIB);
-    assert_eq!(resident, 2 * host.granularity());
+    assert_eq!(resident, 2 * host.granule());
     Ok(())
 }
 

@@ -32,7 +32,7 @@ fn stall(streams: &dyn Streams, stream: RawStream) -> Sender<()> {
 
 fn mark(streams: &dyn Streams, stream: RawStream, kind: EventKind) -> RawEvent {
     let event = streams.create_event(kind).unwrap();
-    unsafe { streams.record(event, stream) }.unwrap();
+    unsafe { streams.record_event(event, stream) }.unwrap();
     event
 }
 
@@ -54,7 +54,7 @@ fn a_wait_holds_although_its_event_and_stream_are_gone() -> Outcome {
         assert!(!streams.query_event(event)?);
         streams.destroy_event(event)?;
         streams.destroy_stream(b)?;
-        assert!(streams.query_event(event).is_err() && streams.status(b).is_err());
+        assert!(streams.query_event(event).is_err() && streams.stream_status(b).is_err());
         copies.copy(A, base + MIB, base, MIB)?;
         copies.download(A, out.as_mut_ptr(), base + MIB, MIB)?;
         assert!(!streams.query_stream(A)?);
@@ -181,7 +181,7 @@ fn many_threads_hand_work_between_streams_in_order() {
             run(streams, b, thread::yield_now);
             unsafe {
                 copies.fill(b, cell, round as u8, 1)?;
-                streams.record(event, b)?;
+                streams.record_event(event, b)?;
                 streams.wait_event(A, event)?;
                 copies.download(A, &raw mut seen, cell, 1)?;
                 streams.sync_stream(A)?;
@@ -212,7 +212,7 @@ fn captured_work_runs_only_at_each_launch() -> Outcome {
         host.copies().unwrap().fill(b, cell, 5, 1)?;
         let inside = mark(streams, b, EventKind::Ordering);
         streams.wait_event(forked, inside)?;
-        assert_eq!(streams.status(forked)?, StreamStatus::Capturing);
+        assert_eq!(streams.stream_status(forked)?, StreamStatus::Capturing);
         streams.enqueue(forked, count, std::ptr::null_mut())?;
         let barred = [
             streams.sync_stream(b),

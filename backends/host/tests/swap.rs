@@ -199,7 +199,7 @@ fn every_range_is_checked() -> Outcome {
     fs::write(&named, [0; 30])?;
     let (file, extent) = (
         SwapFile::create(DIR, 10)?,
-        SwapSpace::create(DIR)?.allocate(10)?,
+        SwapSpace::create(DIR)?.alloc(10)?,
     );
     let weights = WeightFile::open(&named)?.slice(5, 10)?;
     let checksum = extent.write_checked(8, &[0; 2])?;
@@ -274,7 +274,7 @@ fn truncation_is_an_error_and_never_a_signal() -> Outcome {
         SwapFile::create(DIR, 64 * KIB)?,
         SwapSpace::create(DIR)?,
     );
-    let (extent, mut bytes) = (space.allocate(64 * KIB)?, noise(6, 64 * KIB));
+    let (extent, mut bytes) = (space.alloc(64 * KIB)?, noise(6, 64 * KIB));
     let checksum = extent.write_checked(0, &bytes)?;
     for path in [named.path(), &file.path(), &space.path()] {
         reopen(path).set_len(100)?;
@@ -289,7 +289,7 @@ fn truncation_is_an_error_and_never_a_signal() -> Outcome {
     ];
     assert_eq!(kinds, [Some(Kind::Truncated); 5]);
     // A later extent makes the file long again, with zeros where the data was.
-    let _later = space.allocate(1)?;
+    let _later = space.alloc(1)?;
     assert_eq!(
         kind(extent.read_checked(0, &mut bytes, checksum)),
         Some(Kind::Damaged)
@@ -301,7 +301,7 @@ fn truncation_is_an_error_and_never_a_signal() -> Outcome {
 fn one_flipped_bit_anywhere_is_reported() -> Outcome {
     const LEN: u64 = 600 * KIB + 7;
     let (space, bytes) = (SwapSpace::create(DIR)?, noise(7, LEN));
-    let (extent, raw) = (space.allocate(LEN)?, reopen(space.path()));
+    let (extent, raw) = (space.alloc(LEN)?, reopen(space.path()));
     let checksum = extent.write_checked(0, &bytes)?;
     let mut out = vec![0; LEN as usize];
     for at in [0, 256 * KIB - 1, 256 * KIB, LEN - 1] {
@@ -323,7 +323,7 @@ fn a_failed_call_leaks_no_space_and_a_retry_works() -> Outcome {
     let bytes = noise(8, 600 * KIB);
     let space = SwapSpace::with_capacity(DIR, 640 * KIB)?;
     let round_trip = || -> Result<bool, SwapError> {
-        let (extent, mut out) = (space.allocate(600 * KIB)?, vec![0; bytes.len()]);
+        let (extent, mut out) = (space.alloc(600 * KIB)?, vec![0; bytes.len()]);
         extent.read_checked(0, &mut out, extent.write_checked(0, &bytes)?)?;
         Ok(out == bytes)
     };
@@ -359,10 +359,10 @@ fn a_failed_call_leaks_no_space_and_a_retry_works() -> Outcome {
 fn the_capacity_is_exact_however_scattered_the_free_space() -> Outcome {
     let space = SwapSpace::with_capacity(DIR, MIB)?;
     let mut extents = (0..16)
-        .map(|_| space.allocate(64 * KIB).map(Some))
+        .map(|_| space.alloc(64 * KIB).map(Some))
         .collect::<Result<Vec<_>, _>>()?;
     assert!(matches!(
-        kind(space.allocate(1)),
+        kind(space.alloc(1)),
         Some(Kind::Refused(Error::DeviceFull { .. }))
     ));
     extents
@@ -373,7 +373,7 @@ fn the_capacity_is_exact_however_scattered_the_free_space() -> Outcome {
         fs::metadata(space.path())?.blocks() * 512 < 600 * KIB,
         "holes go back to the disk"
     );
-    let _half = space.allocate(MIB / 2)?;
+    let _half = space.alloc(MIB / 2)?;
     for space in [
         space,
         SwapSpace::create(DIR)?,
@@ -384,7 +384,7 @@ fn the_capacity_is_exact_however_scattered_the_free_space() -> Outcome {
         assert!(
             [0, 1 << 62, u64::MAX]
                 .iter()
-                .all(|&len| space.allocate(len).is_err())
+                .all(|&len| space.alloc(len).is_err())
         );
         assert!(space.acquire(Request::new(1).align(1 << 63)).is_err());
         assert_eq!(space.held_bytes(), held);
@@ -401,7 +401,7 @@ fn the_files_size_levels_off_under_churn_from_many_threads() -> Outcome {
         let (pattern, mut live) = (noise(seed, 128 * KIB), Vec::new());
         for _ in 0..400 {
             let bytes = &pattern[rng.usize(..64 << 10)..][..rng.usize(1..64 << 10)];
-            let extent = space.allocate(bytes.len() as u64).unwrap();
+            let extent = space.alloc(bytes.len() as u64).unwrap();
             live.push((extent.write_checked(0, bytes).unwrap(), extent, bytes));
             if live.len() == 10 {
                 let (checksum, extent, bytes) = live.swap_remove(rng.usize(..10));

@@ -42,10 +42,10 @@ fn runs_out_cleanly(dir: &Path) -> Outcome {
     assert!(Error::from(error).to_string().contains("disk is full"));
 
     let (file, space) = (SwapFile::create(dir, MIB)?, SwapSpace::create(dir)?);
-    let (extent, region) = (space.allocate(MIB)?, space.acquire(MIB.into())?);
-    let rest: Vec<_> = (0..9).map_while(|_| space.allocate(MIB).ok()).collect();
+    let (extent, region) = (space.alloc(MIB)?, space.acquire(MIB.into())?);
+    let rest: Vec<_> = (0..9).map_while(|_| space.alloc(MIB).ok()).collect();
     assert_eq!(
-        space.allocate(MIB).unwrap_err().kind(),
+        space.alloc(MIB).unwrap_err().kind(),
         SwapErrorKind::DiskFull
     );
     assert!(matches!(
@@ -64,7 +64,7 @@ fn runs_out_cleanly(dir: &Path) -> Outcome {
     unsafe { space.pointer(region.address).write_bytes(2, MIB as usize) };
 
     drop(extent);
-    assert_eq!(space.allocate(MIB)?.len(), MIB);
+    assert_eq!(space.alloc(MIB)?.len(), MIB);
     Ok(())
 }
 
@@ -111,7 +111,7 @@ fn a_limit_on_file_size_is_an_error_and_never_sigxfsz() -> Outcome {
 fn nothing_is_left_after_kill_9_whatever_the_umask() -> Outcome {
     if let Some(dir) = child_dir() {
         let (file, space) = (SwapFile::create(&dir, MIB)?, SwapSpace::create(&dir)?);
-        let _extent = space.allocate(MIB)?;
+        let _extent = space.alloc(MIB)?;
         println!(
             "\nopen {}\nopen {}",
             file.path().display(),

@@ -10,7 +10,7 @@ pub struct SimBuilder {
     pub(crate) capacity: Option<u64>,
     pub(crate) host_capacity: Option<u64>,
     pub(crate) page_size: u64,
-    pub(crate) granularity: u64,
+    pub(crate) granule: u64,
     pub(crate) lag: Option<u64>,
     pub(crate) pages: bool,
     pub(crate) streams: bool,
@@ -23,7 +23,7 @@ impl SimBuilder {
         capacity: None,
         host_capacity: None,
         page_size: 2 * MIB,
-        granularity: 256,
+        granule: 256,
         lag: None,
         pages: true,
         streams: true,
@@ -50,8 +50,8 @@ impl SimBuilder {
     }
 
     /// What `acquire` rounds up to: a power of two, 256 by default.
-    pub const fn granularity(mut self, bytes: u64) -> Self {
-        self.granularity = bytes;
+    pub const fn granule(mut self, bytes: u64) -> Self {
+        self.granule = bytes;
         self
     }
 
@@ -94,17 +94,15 @@ impl SimBuilder {
     /// Makes the device.
     ///
     /// # Errors
-    /// [`Error::InvalidArgument`] if the page size or granularity is not a power of two.
+    /// [`Error::InvalidArgument`] if the page size or granule is not a power of two.
     pub fn build(mut self) -> Result<Sim, Error> {
         if !self.page_size.is_power_of_two() {
             return Err(Error::InvalidArgument(
                 "the page size is not a power of two",
             ));
         }
-        if !self.granularity.is_power_of_two() {
-            return Err(Error::InvalidArgument(
-                "the granularity is not a power of two",
-            ));
+        if !self.granule.is_power_of_two() {
+            return Err(Error::InvalidArgument("the granule is not a power of two"));
         }
         self.graphs &= self.streams;
         if !self.streams {

@@ -118,7 +118,7 @@ unsafe impl Backend for Shared {
         self.settings.host_capacity
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         GRANULARITY
     }
 

@@ -14,11 +14,11 @@ use stowmem_core::{Backend, Error, Request};
 unsafe impl Backend for Sim {
     fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
         self.0.call(Call::Acquire, |state| {
-            let size = request.rounded_size(self.granularity())?;
+            let size = request.rounded_size(self.granule())?;
             state.memory.meter.admit(size, self.capacity())?;
             state
                 .memory
-                .acquire(size, request.alignment().max(self.granularity()))
+                .acquire(size, request.alignment().max(self.granule()))
         })
     }
 
@@ -32,8 +32,8 @@ unsafe impl Backend for Sim {
         self.0.settings.capacity
     }
 
-    fn granularity(&self) -> u64 {
-        self.0.settings.granularity
+    fn granule(&self) -> u64 {
+        self.0.settings.granule
     }
 
     fn pages(&self) -> Option<&dyn Pages> {
@@ -134,8 +134,9 @@ unsafe impl Streams for Sim {
             .call(Call::DestroyStream, |state| state.destroy_stream(stream))
     }
 
-    unsafe fn status(&self, stream: RawStream) -> Result<StreamStatus, Error> {
-        self.0.call(Call::Status, |state| state.status(stream))
+    unsafe fn stream_status(&self, stream: RawStream) -> Result<StreamStatus, Error> {
+        self.0
+            .call(Call::StreamStatus, |state| state.status(stream))
     }
 
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool, Error> {
@@ -167,9 +168,9 @@ unsafe impl Streams for Sim {
         })
     }
 
-    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<(), Error> {
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<(), Error> {
         self.0
-            .call(Call::Record, |state| state.record(event, stream))
+            .call(Call::RecordEvent, |state| state.record(event, stream))
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool, Error> {

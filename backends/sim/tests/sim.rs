@@ -25,7 +25,7 @@ fn broken(sim: &Sim) -> Vec<Rule> {
 
 fn event_on(sim: &Sim, stream: RawStream) -> Result<RawEvent, Error> {
     let event = sim.create_event(EventKind::Timing)?;
-    unsafe { sim.record(event, stream)? };
+    unsafe { sim.record_event(event, stream)? };
     Ok(event)
 }
 
@@ -73,7 +73,7 @@ fn any_size_and_alignment_gives_a_region_or_an_error() -> Outcome {
     let half = sim.acquire((1 << 63).into())?;
     assert_eq!(half.size, 1 << 63, "addresses come back");
     assert!(Sim::builder().page_size(3).build().is_err());
-    assert!(Sim::builder().granularity(0).build().is_err());
+    assert!(Sim::builder().granule(0).build().is_err());
     assert!(sim.reserve(PAGE + 1).is_err() && sim.create(0).is_err());
     Ok(())
 }
@@ -199,10 +199,10 @@ fn work_finishes_when_told_after_its_lag_or_on_a_wait() -> Outcome {
         assert!(sim.query_event(first)? && !sim.query_stream(b)?);
         assert_eq!(sim.elapsed(start, first)?.as_micros(), 1);
 
-        let (status, last) = (sim.status(b)?, event_on(&sim, b)?);
+        let (status, last) = (sim.stream_status(b)?, event_on(&sim, b)?);
         sim.destroy_stream(b)?;
         assert_eq!(sim.create_stream(0)?, b, "the handle is reused");
-        assert_ne!(sim.status(b)?, status);
+        assert_ne!(sim.stream_status(b)?, status);
         sim.sync_stream(b)?;
         assert!(!sim.query_event(last)?);
         sim.sync_device()?;
@@ -297,7 +297,7 @@ fn captured_work_runs_at_each_launch_and_is_checked_then() -> Outcome {
         sim.begin_capture(b)?;
         sim.work(b, region.address, 8);
         sim.wait_event(forked, event_on(&sim, b)?)?;
-        assert_eq!(sim.status(forked)?, StreamStatus::Capturing);
+        assert_eq!(sim.stream_status(forked)?, StreamStatus::Capturing);
         sim.enqueue(forked, count, runs.as_ptr().cast())?;
         let graph = sim.end_capture(b)?;
         assert_eq!(sim.pending(), 0);
@@ -332,7 +332,7 @@ fn a_barred_call_spoils_the_capture() -> Outcome {
         sim.begin_capture(b)?;
         sim.inject(Fault::nth(0));
         assert!(sim.end_capture(b).is_err());
-        assert_ne!(sim.status(b)?, StreamStatus::Capturing);
+        assert_ne!(sim.stream_status(b)?, StreamStatus::Capturing);
     }
     Ok(())
 }

@@ -81,7 +81,11 @@ fn pooled(
         .map(|bytes| Budget::new("capacity", bytes))
         .transpose()?;
     run.through(
-        Pool::with_budgets(placement, backend, Budgets::new(budget, None)),
+        Pool::with_budgets(
+            placement,
+            backend,
+            budget.map_or_else(Budgets::default, Budgets::held),
+        ),
         backend,
     )
 }

@@ -39,12 +39,12 @@ pub unsafe trait Copies {
         size: u64,
     ) -> Result<(), Error>;
 
-    /// Copies within the device, or between it and another of its [`Copies::family`].
+    /// Copies within the device, or between it and another of its [`Copies::copy_family`].
     unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, size: u64) -> Result<(), Error>;
 
     /// Backends that give the same name share one address space, so that `copy`
     /// works between them.
-    fn family(&self) -> Option<&'static str> {
+    fn copy_family(&self) -> Option<&'static str> {
         None
     }
 }

@@ -90,7 +90,7 @@ impl core::ops::BitOr for Capabilities {
 ///
 /// # Safety
 /// A region that [`Backend::acquire`] returns is aligned as asked, is the
-/// request's size rounded up to [`Backend::granularity`] or more, doesn't wrap
+/// request's size rounded up to [`Backend::granule`] or more, doesn't wrap
 /// around, and overlaps nothing else that is out. It stays usable, even if the
 /// backend is moved, until it is released or the backend is dropped. The
 /// optional traits describe the same memory, and each accessor gives the same
@@ -124,7 +124,7 @@ pub unsafe trait Backend {
     }
 
     /// The power of two that `acquire` rounds sizes up to.
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         1
     }
 
@@ -186,8 +186,8 @@ macro_rules! forward_backend {
             fn capacity(&self) -> Option<u64> {
                 (**self).capacity()
             }
-            fn granularity(&self) -> u64 {
-                (**self).granularity()
+            fn granule(&self) -> u64 {
+                (**self).granule()
             }
             fn capabilities(&self) -> Capabilities {
                 (**self).capabilities()

@@ -69,7 +69,7 @@ pub unsafe trait Streams {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<(), Error>;
 
     /// Identifies a stream. It is on the fast path of streams that the caller owns.
-    unsafe fn status(&self, stream: RawStream) -> Result<StreamStatus, Error>;
+    unsafe fn stream_status(&self, stream: RawStream) -> Result<StreamStatus, Error>;
 
     /// Whether all work queued on the stream has ended.
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool, Error>;
@@ -88,7 +88,7 @@ pub unsafe trait Streams {
 
     /// Makes the event stand for the work queued on the stream so far. Earlier
     /// waits for it are unchanged.
-    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<(), Error>;
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<(), Error>;
 
     /// Whether the event's work has ended.
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool, Error>;

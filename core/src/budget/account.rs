@@ -14,13 +14,6 @@ pub struct Account<'a, L: Lock = Spin> {
     bytes: u64,
 }
 
-impl<'a, L: Lock> Reservation<'a, L> {
-    #[doc(hidden)] // TEMPORARY
-    pub fn into_account(self, name: &str) -> Result<Account<'a, L>, Rejected<Self>> {
-        Account::new(self, name)
-    }
-}
-
 impl<'a, L: Lock> Account<'a, L> {
     /// Makes a child of the budget that is paid for with `reservation`. Charges
     /// to it never compete with others, and their refunds go back to it alone.

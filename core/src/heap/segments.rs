@@ -62,7 +62,7 @@ impl<S: Storage> Ladder<'_, S> {
                 self.heap.segment_bytes.max(self.supply.held_bytes() / 64)
             }
         };
-        let granularity = self.supply.backend().granularity().max(1);
+        let granularity = self.supply.backend().granule().max(1);
         let affordable = shared.min(self.spare_bytes()) / granularity * granularity;
         if want.size <= affordable / 2 {
             affordable

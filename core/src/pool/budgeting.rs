@@ -3,6 +3,8 @@
 use crate::{Budget, Error, Lock, Spin};
 
 /// What bounds a pool: `()` for nothing, at no cost, or [`Budgets`].
+///
+/// It is sealed. What it inherits is for this crate alone, and may change in any release.
 pub trait Budgeting: Charges {}
 
 /// Not nameable outside the crate, which seals [`Budgeting`].
@@ -59,11 +61,6 @@ impl<'a, L: Lock> Budgets<'a, L> {
             held: Some(held),
             handed_out: Some(handed_out),
         }
-    }
-
-    #[doc(hidden)] // TEMPORARY
-    pub const fn new(held: Option<Budget<'a, L>>, handed_out: Option<Budget<'a, L>>) -> Self {
-        Self { held, handed_out }
     }
 }
 

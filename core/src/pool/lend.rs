@@ -10,9 +10,9 @@ use super::{Budgeting, Identity, Pool, Source};
 use crate::backend::Chunk;
 use crate::block::TagId;
 use crate::placement::{Freed, Supply};
-use crate::{Backend, BlockState, Error, Placement, Progress, Rejected, Request};
+use crate::{Backend, Block, BlockState, Error, Placement, Progress, Rejected, Request};
 
-/// Backing that is out of its pool: see [`Pool::lend_chunk`].
+/// Backing that is out of its pool: see [`PoolInternals::lend_chunk`].
 #[derive(Debug)]
 #[must_use = "a dropped chunk never goes back to the backend"]
 pub struct LentChunk {
@@ -28,13 +28,51 @@ impl LentChunk {
     }
 }
 
-impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
+/// What the `stowmem` crate needs of a [`Pool`], beyond its public methods.
+pub trait PoolInternals {
+    /// The fast path alone: it calls no backend. On `None` nothing has changed,
+    /// and [`Pool::alloc`] will try harder or say what is wrong.
+    fn try_alloc(&mut self, request: &Request<'_>) -> Option<Block>;
+
     /// Gives idle memory back until `bytes` more can be held, so that a caller
     /// who needs several chunks learns of a shortage before taking any.
     ///
     /// # Errors
     /// As [`Pool::alloc_with`]. If the live bytes alone leave no room, nothing is given back.
-    pub fn make_room(&mut self, bytes: u64, progress: &mut dyn Progress) -> Result<(), Error> {
+    fn make_room(&mut self, bytes: u64, progress: &mut dyn Progress) -> Result<(), Error>;
+
+    /// Takes one chunk of the request's size, rounded up to pages, and under its
+    /// tag. Idle memory is given back to make room for it.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] without pages, or as [`Pool::alloc_with`].
+    fn lend_chunk(
+        &mut self,
+        request: Request<'_>,
+        progress: &mut dyn Progress,
+    ) -> Result<LentChunk, Error>;
+
+    /// Gives a lent chunk back to the backend.
+    ///
+    /// # Safety
+    /// It is mapped nowhere, and is not used again.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or the backend's, with the chunk.
+    #[allow(
+        clippy::result_large_err,
+        reason = "there may be no allocator to box it on"
+    )]
+    unsafe fn return_chunk(&mut self, lent: LentChunk) -> Result<(), Rejected<LentChunk>>;
+}
+
+impl<P: Placement, B: Backend, C: Budgeting> PoolInternals for Pool<P, B, C> {
+    #[inline(always)]
+    fn try_alloc(&mut self, request: &Request<'_>) -> Option<Block> {
+        self.alloc_quickly(request)
+    }
+
+    fn make_room(&mut self, bytes: u64, progress: &mut dyn Progress) -> Result<(), Error> {
         let capacity_bytes = self.backend.capacity().unwrap_or(u64::MAX);
         if bytes > capacity_bytes {
             return Err(Error::NeverFits {
@@ -62,12 +100,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         Err(supply.refusal(bytes).unwrap_or(full))
     }
 
-    /// Takes one chunk of the request's size, rounded up to pages, and under its
-    /// tag. Idle memory is given back to make room for it.
-    ///
-    /// # Errors
-    /// [`Error::Unsupported`] without pages, or as [`Pool::alloc_with`].
-    pub fn lend_chunk(
+    fn lend_chunk(
         &mut self,
         request: Request<'_>,
         progress: &mut dyn Progress,
@@ -100,18 +133,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         })
     }
 
-    /// Gives a lent chunk back to the backend.
-    ///
-    /// # Safety
-    /// It is mapped nowhere, and is not used again.
-    ///
-    /// # Errors
-    /// [`Error::ForeignHandle`] or the backend's, with the chunk.
-    #[allow(
-        clippy::result_large_err,
-        reason = "there may be no allocator to box it on"
-    )]
-    pub unsafe fn return_chunk(&mut self, lent: LentChunk) -> Result<(), Rejected<LentChunk>> {
+    unsafe fn return_chunk(&mut self, lent: LentChunk) -> Result<(), Rejected<LentChunk>> {
         let outcome = if lent.lender == self.identity {
             (source!(self)).destroy_chunk(lent.chunk)
         } else {
@@ -130,7 +152,9 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         refund(self.budgets.on_handed_out(), size);
         Ok(())
     }
+}
 
+impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     fn spare_bytes(&mut self) -> u64 {
         let capacity = self.backend.capacity().unwrap_or(u64::MAX);
         let supply = source!(self);

@@ -23,7 +23,7 @@ mod tags;
 
 pub use budgeting::{Budgeting, Budgets};
 pub use gauge::Counter;
-pub use lend::LentChunk;
+pub use lend::{LentChunk, PoolInternals};
 pub use locked::{LockedPool, Reclaim, ScopedBlock};
 pub use report::{PoolStats, StatsScope, Survey};
 pub use tags::TagStats;
@@ -120,16 +120,15 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         progress: &mut dyn Progress,
     ) -> Result<Block, Error> {
         let request = request.into();
-        match self.try_alloc(&request) {
+        match self.alloc_quickly(&request) {
             Some(block) => Ok(block),
             None => Ok(self.alloc_slowly(request.rebuilt(), 0, progress)?.rebuilt()),
         }
     }
 
-    /// The fast path alone: it calls no backend. On `None` nothing has changed,
-    /// and [`Pool::alloc`] will try harder or say what is wrong.
+    /// The fast path. On `None` nothing has changed.
     #[inline(always)]
-    pub fn try_alloc(&mut self, request: &Request<'_>) -> Option<Block> {
+    fn alloc_quickly(&mut self, request: &Request<'_>) -> Option<Block> {
         let size = self.placement.size_for(request).ok()?;
         let tag = match request.tag_name() {
             None => 0,

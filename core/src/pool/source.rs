@@ -147,7 +147,7 @@ impl<B: Backend, C: Budgeting> Supply for Source<'_, B, C> {
 
     fn acquire(&mut self, request: Request<'_>) -> Result<Region, Error> {
         let budget = self.budgets.on_held();
-        let expected = request.rounded_size(self.backend.granularity())?;
+        let expected = request.rounded_size(self.backend.granule())?;
         let region = charged(budget, expected, || {
             let region = match self.progress {
                 Some(mut progress) => self.backend.acquire_with(request, &mut progress),

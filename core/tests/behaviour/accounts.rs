@@ -2,6 +2,7 @@
 
 use crate::rig::{A, device};
 use stowmem_core::backend::Window;
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{
     Block, BudgetCell, Budgets, Counter, Error, Fixed, Heap, Limit, MIB, Mark, Pool, Request,
     Stack, name,

@@ -3,6 +3,7 @@
 use crate::paged::{FULL, PAGE, Paged, Spy, fenced, paged, span, vacate};
 use crate::rig::{A, B, Done, on};
 use std::ops::Range;
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{Backend, Error, GIB, Heap, KIB, MIB, Mark, Pool, Request};
 use stowmem_sim::{Call, Fault};
 

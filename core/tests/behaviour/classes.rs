@@ -1,6 +1,7 @@
 //! What size classes keep, and whom they give it to.
 
 use crate::rig::{A, B, Done, device, on};
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{Error, GIB, Growing, KIB, Limit, Mark, Pool, Request, SizeClasses};
 use stowmem_sim::{Call, Fault, Sim};
 

@@ -2,6 +2,7 @@
 
 use crate::rig::{A, B, Done, Waits, device, on};
 use stowmem_core::backend::Window;
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{
     Block, Buddy, BudgetCell, Budgets, Error, Fixed, Heap, Limit, LockedPool, MIB, Mark, Placement,
     Pool, Request, Router, SizeClasses, Stack, name,

@@ -3,6 +3,7 @@
 use crate::paged::{PAGE, Paged, Spy, fenced, paged, span, vacate};
 use crate::rig::{A, B, Done, Waits, on};
 use stowmem_core::internal::HeapTuning;
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{Error, GIB, Heap, KIB, MIB, Mark, Pool, Request, Timeline};
 
 /// Gives each timeline its own lists.

@@ -2,6 +2,7 @@
 
 use crate::paged::{PAGE, Paged, paged};
 use crate::rig::{A, B, Done};
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{Backend, Error, GIB, Mark, Request};
 
 /// A device of eight pages: two live, four idle and two spare.

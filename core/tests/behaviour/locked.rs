@@ -4,6 +4,7 @@ use crate::rig::{A, B, device, on};
 use std::cell::Cell;
 use std::ptr::NonNull;
 use stowmem_core::backend::{Capabilities, HostAccess, RawStream, Region, Window};
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{
     Backend, Budget, Budgets, Error, Growing, Heap, KIB, LockedPool, MIB, Mark, Pool, Request,
     Router, Stack,
@@ -106,7 +107,7 @@ fn a_holder_that_gives_nothing_back_causes_no_retry() {
 #[test]
 fn a_locked_pool_offers_what_its_device_does() {
     let pool = locked(MIB);
-    assert_eq!((pool.capacity(), pool.granularity()), (Some(MIB), 256));
+    assert_eq!((pool.capacity(), pool.granule()), (Some(MIB), 256));
     assert!(pool.graphs().is_some() && pool.host_memory().is_some());
 }
 
@@ -114,19 +115,16 @@ fn a_locked_pool_offers_what_its_device_does() {
 fn a_router_has_the_memory_of_both_sides_and_the_abilities_that_they_share() {
     let (small, large, window) = (locked(MIB), locked(2 * MIB), Window::new(0, MIB));
     let pools = Router::new(KIB, &small, &large);
-    assert_eq!(
-        (pools.capacity(), pools.granularity()),
-        (Some(3 * MIB), 256)
-    );
+    assert_eq!((pools.capacity(), pools.granule()), (Some(3 * MIB), 256));
     assert_eq!(pools.capabilities(), Capabilities::MARKS);
     let mixed = Router::new(KIB, &small, &window);
-    assert_eq!((mixed.capacity(), mixed.granularity()), (Some(2 * MIB), 1));
+    assert_eq!((mixed.capacity(), mixed.granule()), (Some(2 * MIB), 1));
     assert_eq!(mixed.capabilities(), Capabilities::NONE);
 }
 
 #[test]
 fn a_region_that_rounding_sends_to_a_routers_large_side_goes_back_there() {
-    let exact = Sim::builder().granularity(1).build().unwrap();
+    let exact = Sim::builder().granule(1).build().unwrap();
     // The first rounds a request up to its granularity, and the second to its whole size.
     let sides: [&dyn Backend; 2] = [&locked(MIB), &Window::new(0, MIB)];
     for small in sides {
@@ -146,7 +144,7 @@ fn a_router_of_placements_has_the_finer_granule_and_all_that_either_borrowed() {
         .map(|(address, size)| unsafe { Stack::<Growing>::borrowed(address, size) });
     let router = Router::new(KIB, small.granule(64), large);
     let pool: LockedPool<_, _> = LockedPool::new(router, Window::new(0, 0));
-    assert_eq!((pool.capacity(), pool.granularity()), (Some(3 * KIB), 64));
+    assert_eq!((pool.capacity(), pool.granule()), (Some(3 * KIB), 64));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use crate::rig::{A, B, Done, Waits, device, on};
 use stowmem_core::backend::Window;
 use stowmem_core::internal::Bare;
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{
     BareHeap, Buddy, Error, Fixed, Heap, KIB, Limit, MIB, Mark, Pool, Request, SizeClasses, Stack,
 };

@@ -44,12 +44,19 @@ fn growth_waits_for_just_the_busy_memory_that_it_covers() {
         Err(Error::WouldBlock { mark: theirs })
     );
     let mut waits = Waits::default();
-    let no_room = Error::NoRoomToGrow {
-        requested_bytes: 3 * MIB + 1,
-        room_bytes: 3 * MIB,
-    };
     let outcome = pool.resize(&mut block, 3 * MIB + 1, mine, &mut waits);
-    assert_eq!((outcome, waits.0.len()), (Err(no_room), 0));
+    let Err(Error::NoRoomToGrow {
+        requested_bytes,
+        room_bytes,
+        ..
+    }) = outcome
+    else {
+        panic!("{outcome:?}");
+    };
+    assert_eq!(
+        (requested_bytes, room_bytes, waits.0.len()),
+        (3 * MIB + 1, 3 * MIB, 0)
+    );
     pool.resize(&mut block, 3 * MIB, mine, &mut waits).unwrap();
     assert_eq!(waits.0, [theirs]);
 }

@@ -44,7 +44,7 @@ fn a_backend_with_only_the_two_required_methods_claims_nothing_else() {
             Err(Error::ForeignHandle)
         }
     }
-    assert_eq!((Least.capacity(), Least.granularity()), (None, 1));
+    assert_eq!((Least.capacity(), Least.granule()), (None, 1));
     let marks = Capabilities::MARKS;
     assert!(!Least.capabilities().contains(marks));
     assert_eq!([Least.capabilities() | marks, marks | marks], [marks; 2]);
@@ -63,6 +63,6 @@ fn a_pool_prints_its_figures_and_calls_an_idle_block_free() {
 #[test]
 fn by_default_a_device_shares_neither_addresses_nor_events_with_another() {
     let sim = crate::rig::device(MIB);
-    assert_eq!(sim.copies().unwrap().family(), None);
+    assert_eq!(sim.copies().unwrap().copy_family(), None);
     assert_eq!(sim.streams().unwrap().event_family(), None);
 }

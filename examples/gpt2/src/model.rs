@@ -101,7 +101,7 @@ impl Model {
                 before_network: Norm::new(weights, &name("ln_2"), width)?,
                 expand: Linear::new(weights, &name("mlp.c_fc"), width, 4 * width)?,
                 contract: Linear::new(weights, &name("mlp.c_proj"), 4 * width, width)?,
-                cache: stream.reserve_spillable(cache)?,
+                cache: stream.spillable_zeros(cache)?,
             })
         };
         let vocabulary = size("vocab_size")?;

@@ -64,7 +64,7 @@ impl Weights {
     }
 
     fn buffer(&self, range: WeightFile) -> Result<Spillable> {
-        let request = Request::new(range.len()).tag("weights");
+        let request = Request::default().tag("weights");
         Ok(self.stream.spillable_from(range, request)?)
     }
 

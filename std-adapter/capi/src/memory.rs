@@ -114,7 +114,7 @@ pub unsafe extern "C" fn stowmem_record_use(
         let (device, stream) = (device_of(device)?, stream_of(stream)?);
         let _recording = RECORDING.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the memory is the caller's, and goes straight back to raw form.
-        let buffer = unsafe { device.from_raw(ptr as u64) }?;
+        let buffer = unsafe { device.buffer_from_raw(ptr as u64) }?;
         buffer.record_use(stream);
         buffer.into_raw();
         Ok(())

@@ -10,6 +10,7 @@ use crate::status::{Failure, STOWMEM_CAPTURING, catch, guard, stowmem_status};
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, OnceLock, PoisonError};
+use stowmem::internal::DeviceInternals;
 use stowmem::{Error, RawStream, Stream};
 
 static DEVICES: [OnceLock<stowmem_device>; 64] = [const { OnceLock::new() }; 64];

@@ -8,6 +8,7 @@ use crate::device::{device_of, stowmem_device};
 use crate::status::{Failure, guard, stowmem_status};
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use stowmem::internal::StreamInternals;
 use stowmem::{Device, Error, RawStream, Stream};
 
 /// A queue of work on a device, and the way to allocate on it.

@@ -2,6 +2,7 @@
 
 use crate::sparse::Ranges;
 use crate::{Device, Error, View};
+use stowmem_core::internal::not_given;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -42,11 +43,8 @@ impl Footprint {
     pub fn require_covered(&self) -> Result<(), Error> {
         self.0.iter().try_for_each(|(_, access, ranges)| {
             ranges.iter().next().map_or(Ok(()), |range| {
-                Err(Error::NotGiven {
-                    address: range.start,
-                    len: range.end - range.start,
-                    written: *access == Access::Write,
-                })
+                let len = range.end - range.start;
+                Err(not_given(range.start, len, *access == Access::Write))
             })
         })
     }

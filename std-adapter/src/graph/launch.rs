@@ -60,7 +60,7 @@ impl<'a> Launch<'a> {
 
     /// Gives it a spillable buffer that the graph reads. The launch pins it, which
     /// blocks if it is away: to avoid that, give [`Launch::reads`] a pin from
-    /// [`PinSet::pin_later`]. Unless it
+    /// [`PinSet::start_pin`]. Unless it
     /// [keeps its address](crate::Request::keep_address), it may have moved since the capture.
     pub fn pins(mut self, buffer: &Spillable) -> Self {
         self.pins = self.pins.read(buffer);
@@ -105,7 +105,7 @@ impl<'a> Launch<'a> {
             stream.writes(view)?;
         }
         lacking.require_covered()?;
-        let mut state = graph.pool.0.state.lock();
+        let mut state = graph.pool.0.state();
         state.arena.write_on(stream)?;
         // SAFETY: both handles are live. By G2 and G3 all that the work touches is
         // live, ordered and outlived.
@@ -118,7 +118,7 @@ impl Drop for Graph {
         // SAFETY: the graph is live, and is not used again. A drop has nobody to report to.
         let _ =
             graphs_of(&self.pool.0.stream).map(|graphs| unsafe { graphs.destroy_graph(self.raw) });
-        let mut state = self.pool.0.state.lock();
+        let mut state = self.pool.0.state();
         if let Some(index) = state.reaches.iter().position(|&reach| reach == self.reach) {
             state.reaches.swap_remove(index);
         }

@@ -21,8 +21,9 @@ pub use launch::{Graph, Launch};
 use crate::buffer::Memory;
 use crate::request::Flags;
 use crate::stream::Origin;
-use crate::sync::{Mutex, thread};
+use crate::sync::{Mutex, MutexGuard, thread};
 use crate::uses::Uses;
+use crate::wakers::Hushed;
 use crate::{Budget, Buffer, Device, Error, Request, Stream, View};
 use arena::Arena;
 use footprint::Footprint;
@@ -80,6 +81,12 @@ fn graphs_of(stream: &Stream) -> Result<&dyn Graphs, Error> {
     graphs.ok_or(Error::Unsupported("graph capture"))
 }
 
+impl PoolInner {
+    fn state(&self) -> Hushed<MutexGuard<'_, State>> {
+        Hushed::new(self.state.lock())
+    }
+}
+
 impl State {
     fn shrink(&mut self) {
         let open = self.open.as_ref().map(|open| open.reach);
@@ -127,9 +134,14 @@ impl GraphPool {
         Ok(Self(pool))
     }
 
+    /// The device whose memory it is.
+    pub fn device(&self) -> Device {
+        self.0.stream.device()
+    }
+
     /// The bytes that it holds for its graphs.
     pub fn held_bytes(&self) -> u64 {
-        self.0.state.lock().arena.held_bytes()
+        self.0.state().arena.held_bytes()
     }
 
     /// Captures what `work` queues on the stream that it is given, in place of running it.
@@ -152,7 +164,7 @@ impl GraphPool {
         let mut scope = Scope::begin(self)?;
         work(&self.0.stream)?;
         let raw = scope.end()?;
-        let mut state = self.0.state.lock();
+        let mut state = self.0.state();
         let open = state
             .open
             .as_mut()
@@ -178,7 +190,7 @@ impl<'a> Scope<'a> {
     fn begin(GraphPool(pool): &'a GraphPool) -> Result<Self, Error> {
         let stream = &pool.stream;
         stream.device().finish_freed()?;
-        let mut state = pool.state.lock();
+        let mut state = pool.state();
         if state.open.is_some() {
             return Err(Error::Capturing);
         }
@@ -216,7 +228,7 @@ impl Drop for Scope<'_> {
             let _ = graphs_of(&self.pool.stream).map(|graphs| unsafe { graphs.destroy_graph(raw) });
         }
         self.pool.stream.line().gate.leave();
-        let mut state = self.pool.state.lock();
+        let mut state = self.pool.state();
         state.open = None;
         state.shrink();
     }
@@ -253,7 +265,7 @@ impl Stream {
             "a capture's stream can be used only inside the capture, and on its thread",
         );
         let pool = self.graph_pool().ok_or(stray)?;
-        let State { arena, open, .. } = &mut *pool.state.lock();
+        let State { arena, open, .. } = &mut *pool.state();
         let open = open
             .as_mut()
             .filter(|open| open.thread == thread::current().id());
@@ -291,7 +303,7 @@ impl Stream {
     pub(crate) fn put_temporary(&self, memory: Memory) {
         // With the pool gone, so is the memory.
         if let Some(pool) = self.graph_pool() {
-            let mut state = pool.state.lock();
+            let mut state = pool.state();
             state.arena.free(memory.block);
             if state.open.is_none() {
                 state.shrink();

@@ -16,7 +16,8 @@ use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 use stowmem_core::backend::Pages;
-use stowmem_core::{LentChunk, Progress, Request};
+use stowmem_core::internal::{LentChunk, PoolInternals};
+use stowmem_core::{Progress, Request};
 
 /// Mapped chunks, by offset.
 pub(crate) type Chunks = BTreeMap<u64, LentChunk>;

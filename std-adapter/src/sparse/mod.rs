@@ -22,7 +22,8 @@ use backing::{Chunks, Space, Taken, pages_of};
 use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
-use stowmem_core::{LentChunk, Name, Progress};
+use stowmem_core::internal::{LentChunk, PoolInternals};
+use stowmem_core::{Name, Progress};
 
 /// A long range of device addresses, of which only the backed parts cost memory.
 /// Its address never changes.
@@ -111,6 +112,11 @@ impl SparseBuffer {
     #[allow(clippy::len_without_is_empty, reason = "it is never empty")]
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    /// The device whose memory it is.
+    pub fn device(&self) -> crate::Device {
+        self.uses.home.device()
     }
 
     /// How much backing comes or goes at a time.

@@ -2,7 +2,7 @@
 
 use super::entry::Entry;
 use super::group::{PinSet, Pins};
-use super::pin::{Hold, Pin, PinMut};
+use super::pin::{Hold, PinMut, PinRef};
 use super::policy::Eviction;
 use super::registry::{Shelf, Tier};
 use super::resident::{Memory, Resident};
@@ -67,10 +67,7 @@ impl Stream {
     ///
     /// # Errors
     /// Says what is wrong with the request.
-    pub fn reserve_spillable<'r>(
-        &self,
-        request: impl Into<Request<'r>>,
-    ) -> Result<Spillable, Error> {
+    pub fn spillable_zeros<'r>(&self, request: impl Into<Request<'r>>) -> Result<Spillable, Error> {
         Entry::new(self, &request.into(), None).map(Spillable::new)
     }
 }
@@ -156,8 +153,8 @@ impl Spillable {
     /// [`Error::Pinned`] while it is pinned for writing, [`Error::ForeignHandle`] for
     /// another device's stream, the cause of a failed move, or as [`Stream::alloc`].
     #[inline]
-    pub fn pin(&self, stream: &Stream) -> Result<Pin, Error> {
-        self.0.pin(stream, false).map(Pin)
+    pub fn pin(&self, stream: &Stream) -> Result<PinRef, Error> {
+        self.0.pin(stream, false).map(PinRef)
     }
 
     /// As [`Spillable::pin`], for work that writes. Its copies in lower tiers are freed.
@@ -173,7 +170,7 @@ impl Spillable {
     ///
     /// # Errors
     /// As [`PinSet::try_pin`].
-    pub fn try_pin(&self, stream: &Stream) -> Result<Pin, Error> {
+    pub fn try_pin(&self, stream: &Stream) -> Result<PinRef, Error> {
         let Pins { mut reads, .. } = PinSet::new().read(self).try_pin(stream)?;
         Ok(reads.remove(0))
     }

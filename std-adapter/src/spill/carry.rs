@@ -6,6 +6,7 @@
 
 use crate::{Buffer, Device, Error, MIB, Request, Stream, View, ViewMut};
 use std::ops::Range;
+use stowmem_core::internal::spill_full;
 
 /// A file is written and read in these same pieces.
 const PIECE_BYTES: u64 = 4 * MIB;
@@ -38,10 +39,7 @@ fn front(piece: &Range<u64>) -> Range<u64> {
 pub(super) fn alloc_in_host(host: &Device, request: Request<'_>) -> Result<Buffer, Error> {
     (host.default_stream().alloc(request)).map_err(|error| match error {
         Error::DeviceFull { .. } | Error::NeverFits { .. } | Error::Fragmented { .. } => {
-            Error::SpillFull {
-                what: "host memory",
-                requested_bytes: request.len(),
-            }
+            spill_full("host memory", request.len())
         }
         _ => error,
     })
@@ -52,7 +50,7 @@ fn staging(lane: &Stream, len: u64) -> Result<Option<[Buffer; 2]>, Error> {
     if lane.backend().host_memory().is_none() {
         return Ok(None);
     }
-    let host = lane.device().host()?;
+    let host = lane.device().host_memory()?;
     let piece = |len: u64| alloc_in_host(&host, len.min(PIECE_BYTES).into());
     Ok(Some([piece(len)?, piece(len.saturating_sub(PIECE_BYTES))?]))
 }
@@ -66,7 +64,7 @@ pub(super) fn save(lane: &Stream, from: View<'_>, to: &mut dyn Slot) -> Result<(
     let Some([mut now, mut next]) = staging(lane, from.len())? else {
         return pieces(from.len()).try_for_each(|piece| {
             let mut bytes = vec![0; front(&piece).end as usize];
-            lane.read(&mut bytes, from.view(piece.clone())?)?;
+            lane.download(&mut bytes, from.view(piece.clone())?)?;
             to.write(piece.start, &bytes)
         });
     };
@@ -95,7 +93,7 @@ pub(super) fn load(lane: &Stream, from: &dyn Source, mut to: ViewMut<'_>) -> Res
         return pieces(len).try_for_each(|piece| {
             let mut bytes = vec![0; front(&piece).end as usize];
             from.read(piece.start, &mut bytes)?;
-            lane.write(ViewMut::from(&mut to).view_mut(piece)?, &bytes)
+            lane.upload(ViewMut::from(&mut to).view_mut(piece)?, &bytes)
         });
     };
     let mut send = |ready: Option<Range<u64>>, staged: &Buffer| match ready {

@@ -11,6 +11,7 @@ use crate::cache::GRANULE;
 use crate::line::Fence;
 use crate::request::Flags;
 use crate::sync::{Condvar, Mutex, QuickGuard, QuickMutex};
+use crate::wakers::Hush;
 use crate::workers::Share;
 use crate::{Buffer, Error, Pending, Request, Reservation, SparseBuffer, Stream};
 use std::sync::{Arc, OnceLock};
@@ -236,7 +237,7 @@ impl Entry {
     pub fn claim(self: &Arc<Self>, mut state: QuickGuard<'_, State>, phase: Phase) -> Claim {
         debug_assert!(state.phase == Phase::Still);
         state.phase = phase;
-        Claim(self.clone())
+        Claim(self.clone(), Hush::new())
     }
 
     /// Waits for the right to move it, which a pin denies.
@@ -261,7 +262,7 @@ impl Drop for Entry {
 }
 
 /// The right to move a buffer. Pins wait for its end, so nobody changes the contents meanwhile.
-pub(super) struct Claim(pub Arc<Entry>);
+pub(super) struct Claim(pub Arc<Entry>, Hush);
 
 impl Claim {
     pub fn stop_seeking(&self) {

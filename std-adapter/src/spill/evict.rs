@@ -7,6 +7,7 @@ use super::tiers::{SpillOwner, Tiers};
 use crate::request::Flags;
 use crate::{Budget, Error, Limit, Request, Stream};
 use std::sync::{Arc, Weak};
+use stowmem_core::internal::all_pinned;
 use stowmem_core::{Mark, name};
 
 /// One request's search for room in one tier.
@@ -289,11 +290,11 @@ impl Stream {
             let would_fit = survey.loose_bytes + survey.pinned_bytes >= lacking_bytes.max(1);
             return Err(match vacate.cause {
                 Some(cause) => cause,
-                None if would_fit => Error::AllPinned {
-                    budget: within.map_or(name!("device"), Budget::name),
-                    requested_bytes: request.len(),
-                    pinned_bytes: survey.pinned_bytes,
-                },
+                None if would_fit => all_pinned(
+                    within.map_or(name!("device"), Budget::name),
+                    request.len(),
+                    survey.pinned_bytes,
+                ),
                 None => error,
             });
         }

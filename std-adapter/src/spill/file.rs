@@ -4,10 +4,10 @@ use super::Spillable;
 use super::carry::{Slot, Source, Space};
 use super::entry::Entry;
 use crate::host::{Checksum, Extent, SwapError, SwapErrorKind, SwapSpace, WeightFile};
-use crate::transfer::same_length;
 use crate::{DeviceBuilder, Error, Limit, Request, Stream};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use stowmem_core::internal::spill_full;
 
 impl DeviceBuilder {
     /// Lets spillable buffers move to a private scratch file in `dir`, when there is
@@ -37,16 +37,19 @@ impl Stream {
     /// memory until it is pinned, and is evicted with no write unless it was pinned
     /// for writing. The file is never changed.
     ///
+    /// It has the alignment, tag and budget of `like`, whose own length is ignored.
+    ///
     /// # Errors
-    /// [`Error::LengthMismatch`] unless the request is for the length of `weights`,
-    /// or as [`Stream::reserve_spillable`].
-    pub fn spillable_from<'r>(
+    /// As [`Stream::spillable_zeros`].
+    pub fn spillable_from(
         &self,
         weights: WeightFile,
-        request: impl Into<Request<'r>>,
+        like: Request<'_>,
     ) -> Result<Spillable, Error> {
-        let request = request.into();
-        same_length(request.len(), weights.len())?;
+        let request = Request {
+            block: like.block.with_size(weights.len()),
+            ..like
+        };
         Entry::new(self, &request, Some(Box::new(weights))).map(Spillable::new)
     }
 }
@@ -60,14 +63,11 @@ impl Source for WeightFile {
 impl Space for SwapSpace {
     fn allocate(&self, len: u64) -> Result<Box<dyn Slot>, Error> {
         let explain = |error: SwapError| match error.kind() {
-            SwapErrorKind::DiskFull | SwapErrorKind::Refused(_) => Error::SpillFull {
-                what: "disk space",
-                requested_bytes: len,
-            },
+            SwapErrorKind::DiskFull | SwapErrorKind::Refused(_) => spill_full("disk space", len),
             _ => error.into(),
         };
         Ok(Box::new(Checked {
-            extent: SwapSpace::allocate(self, len).map_err(explain)?,
+            extent: SwapSpace::alloc(self, len).map_err(explain)?,
             checksums: BTreeMap::new(),
         }))
     }

@@ -4,7 +4,7 @@
 
 use super::Spillable;
 use super::entry::{Entry, Phase};
-use super::pin::{Hold, Pin, PinMut};
+use super::pin::{Hold, PinMut, PinRef};
 use super::tiers::Owner;
 use crate::{Error, Pending, Request, Stream};
 use std::fmt;
@@ -31,7 +31,7 @@ pub struct PinSet(pub(super) Vec<(Arc<Entry>, bool)>);
 #[non_exhaustive]
 pub struct Pins {
     /// For reading.
-    pub reads: Vec<Pin>,
+    pub reads: Vec<PinRef>,
     /// For writing.
     pub writes: Vec<PinMut>,
 }
@@ -66,7 +66,7 @@ impl PinSet {
     /// As [`PinSet::pin`], but it never waits for a stream or a disk.
     ///
     /// # Errors
-    /// [`Error::WouldBlock`] if a buffer is away or moving; [`PinSet::pin_later`] gets it.
+    /// [`Error::WouldBlock`] if a buffer is away or moving; [`PinSet::start_pin`] gets it.
     pub fn try_pin(&self, stream: &Stream) -> Result<Pins, Error> {
         stream.enter()?;
         let holds = self.hold(stream)?;
@@ -78,7 +78,7 @@ impl PinSet {
 
     /// As [`PinSet::pin`], with any waiting done by a worker thread. The stream must
     /// not be [borrowed](crate::Device::borrow_stream), unless it was adopted too.
-    pub fn pin_later(&self, stream: &Stream) -> Pending<Pins> {
+    pub fn start_pin(&self, stream: &Stream) -> Pending<Pins> {
         match (self.try_pin(stream), self.0.first()) {
             (Err(Error::WouldBlock { .. }), _) if !stream.line().can_signal(u64::MAX) => {
                 Pending::ready(Err(Error::InvalidArgument(
@@ -190,7 +190,7 @@ fn finish(mut holds: Vec<Hold>, stream: &Stream) -> Result<Pins, Error> {
         if hold.writes {
             pins.writes.push(hold.into_writer());
         } else {
-            pins.reads.push(Pin(hold));
+            pins.reads.push(PinRef(hold));
         }
     }
     Ok(pins)

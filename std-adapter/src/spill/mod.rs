@@ -32,7 +32,7 @@ mod trash;
 pub use buffer::Spillable;
 pub(crate) use evict::refuser;
 pub use group::{PinSet, Pins};
-pub use pin::{Pin, PinMut};
+pub use pin::{PinMut, PinRef};
 pub use policy::Eviction;
 pub(crate) use registry::{Registry, Shelf};
 pub use registry::{SpillStats, Tier, TierStats};

@@ -2,9 +2,9 @@
 
 use super::entry::{Entry, State};
 use super::resident::Resident;
-use crate::{Error, Plain, Stream, View, ViewMut};
+use crate::view::{readable, writable};
+use crate::{Error, Stream, View, ViewMut};
 use std::fmt;
-use std::ops::RangeBounds;
 use std::sync::Arc;
 
 /// One count among a buffer's pins. The buffer may not be on the device yet.
@@ -117,12 +117,12 @@ impl Drop for Hold {
 ///
 /// It can be dropped as soon as the work is queued: the memory outlives the work
 /// on the stream that it was pinned for, and on any that its views are used on.
-pub struct Pin(pub(super) Hold);
+pub struct PinRef(pub(super) Hold);
 
-/// As a [`Pin`], for writing. No other pin of the buffer exists meanwhile.
+/// As a [`PinRef`], for writing. No other pin of the buffer exists meanwhile.
 pub struct PinMut(Hold);
 
-macro_rules! readable {
+macro_rules! pin_methods {
     ($pin:ident) => {
         impl $pin {
             /// The device address of the first byte. It may differ from pin to pin,
@@ -140,22 +140,6 @@ macro_rules! readable {
             /// Whether it has no bytes.
             pub fn is_empty(&self) -> bool {
                 self.len() == 0
-            }
-
-            /// A range of the buffer, by offsets in bytes.
-            ///
-            /// # Errors
-            /// [`Error::OutOfBounds`].
-            pub fn view(&self, range: impl RangeBounds<u64>) -> Result<View<'_>, Error> {
-                self.0.view().view(range)
-            }
-
-            /// The contents, once queued writes have ended.
-            ///
-            /// # Errors
-            /// As [`View::as_slice`].
-            pub fn as_slice<T: Plain>(&self) -> Result<&[T], Error> {
-                self.0.view().as_slice()
             }
 
             /// Keeps the memory in place for work on `stream` too. It orders nothing.
@@ -180,26 +164,10 @@ macro_rules! readable {
     };
 }
 
-readable!(Pin);
-readable!(PinMut);
-
-impl PinMut {
-    /// A range of the buffer to write, by offsets in bytes.
-    ///
-    /// # Errors
-    /// [`Error::OutOfBounds`].
-    pub fn view_mut(&mut self, range: impl RangeBounds<u64>) -> Result<ViewMut<'_>, Error> {
-        self.0.view_mut().view_mut(range)
-    }
-
-    /// The contents, once all queued work on them has ended.
-    ///
-    /// # Errors
-    /// As [`View::as_slice`].
-    pub fn as_mut_slice<T: Plain>(&mut self) -> Result<&mut [T], Error> {
-        self.0.view_mut().into_mut_slice()
-    }
-}
+pin_methods!(PinRef);
+pin_methods!(PinMut);
+readable!(PinRef);
+writable!(PinMut);
 
 impl<'a> From<&'a mut PinMut> for ViewMut<'a> {
     fn from(pin: &'a mut PinMut) -> Self {

@@ -5,6 +5,7 @@ use crate::Device;
 use crate::sync::{AtomicU64, Mutex, Ordering};
 use crate::workers::is_worker;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -30,9 +31,9 @@ pub struct TierStats {
     /// How many have a copy here. One buffer can have a copy in several tiers.
     pub buffers: u64,
     /// The sum of their lengths.
-    pub held_bytes: u64,
+    pub stored_bytes: u64,
     /// The most that has ever been.
-    pub peak_held_bytes: u64,
+    pub peak_stored_bytes: u64,
     /// All the bytes ever copied into the tier.
     pub written_bytes: u64,
     /// All the bytes ever copied out of it.
@@ -54,6 +55,43 @@ pub struct SpillStats {
     pub file: TierStats,
     /// Of weight files, which are only read.
     pub weights: TierStats,
+}
+
+impl fmt::Display for SpillStats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let columns = [
+            "buffers",
+            "stored bytes",
+            "peak",
+            "written bytes",
+            "read bytes",
+        ];
+        write!(f, "{:8}", "")?;
+        columns
+            .iter()
+            .try_for_each(|name| write!(f, " {name:>14}"))?;
+        write!(f, " {:>10}", "stalled")?;
+        for (name, tier) in [
+            ("device", self.device),
+            ("host", self.host),
+            ("file", self.file),
+            ("weights", self.weights),
+        ] {
+            let figures = [
+                tier.buffers,
+                tier.stored_bytes,
+                tier.peak_stored_bytes,
+                tier.written_bytes,
+                tier.read_bytes,
+            ];
+            write!(f, "\n{name:8}")?;
+            figures
+                .iter()
+                .try_for_each(|figure| write!(f, " {figure:14}"))?;
+            write!(f, " {:>10.1?}", tier.stalled)?;
+        }
+        Ok(())
+    }
 }
 
 /// A [`Tier`], with weight files apart from the scratch file.
@@ -115,8 +153,8 @@ impl Registry {
             Some(shelf) => {
                 let List { entries, stats, .. } = &mut lists.shelves[shelf as usize];
                 stats.buffers += 1;
-                stats.held_bytes += len;
-                stats.peak_held_bytes = stats.peak_held_bytes.max(stats.held_bytes);
+                stats.stored_bytes += len;
+                stats.peak_stored_bytes = stats.peak_stored_bytes.max(stats.stored_bytes);
                 entries
             }
         };
@@ -184,7 +222,7 @@ impl Listing {
         if let Some((shelf, bytes)) = self.shelf.zip(self.counted_bytes.take()) {
             let stats = &mut self.registry.lists.lock().shelves[shelf as usize].stats;
             stats.buffers -= 1;
-            stats.held_bytes -= bytes;
+            stats.stored_bytes -= bytes;
         }
     }
 }

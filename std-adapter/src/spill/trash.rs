@@ -146,7 +146,7 @@ mod tests {
             buffer.move_to(Tier::Device).unwrap();
             let _stalled = disk.stall.lock();
             lose(buffer, stream);
-            let held = (device.spill_stats().file.held_bytes, &disk.slots);
+            let held = (device.spill_stats().file.stored_bytes, &disk.slots);
             assert_eq!((held.0, held.1.load(SeqCst)), (0, 1));
         }
         disk.slots.fetch_add(1, SeqCst);

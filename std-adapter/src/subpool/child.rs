@@ -3,9 +3,9 @@
 //! K1. Its lock comes before the device's. Nothing waits, and no buffer is allocated
 //!     or freed, under it.
 //! K2. Its marks are on the device's timelines, so the core's rules for reuse apply.
-//! K3. A freed piece that one mark can't cover stays live until its work has ended.
 
 use super::parent::{Answers, Ledger, Parent};
+use crate::deferred::{Deferred, DeferredBlocks};
 use crate::line::Fence;
 use crate::request::Flags;
 use crate::sync::Mutex;
@@ -13,11 +13,12 @@ use crate::uses::Uses;
 use crate::{Budget, Buffer, Device, Error, Request, Stream};
 use std::mem::take;
 use std::sync::{Arc, Weak};
+use stowmem_core::internal::PoolInternals;
 use stowmem_core::{Block, Mark, Name, Placement, Pool};
 
 /// What the device and the pieces ask of a pool, whatever its placement.
 pub(crate) trait Lender: Send + Sync {
-    fn take_back(&self, block: Block, uses: &mut Uses);
+    fn take_back(&self, block: Block, requested_bytes: u64, uses: &mut Uses);
 
     /// Gives the device all that is idle, and says how many bytes that was.
     fn give_up(&self, may_block: bool, within: Option<&Budget>) -> Result<u64, Error>;
@@ -36,7 +37,7 @@ pub(super) struct Child<P: Placement> {
 
 struct State<P: Placement> {
     pool: Pool<P, Parent>,
-    deferred: Vec<(Block, Vec<Fence>)>,
+    deferred: DeferredBlocks,
 }
 
 impl<P: Placement> State<P> {
@@ -49,19 +50,17 @@ impl<P: Placement> State<P> {
         debug_assert!(outcome.is_ok(), "each piece comes back once");
     }
 
-    fn reap(&mut self) {
-        for at in (0..self.deferred.len()).rev() {
-            self.deferred[at].1.retain(|fence| !fence.is_finished());
-            if self.deferred[at].1.is_empty() {
-                let (block, _) = self.deferred.swap_remove(at);
-                self.put(block, Mark::IDLE);
-            }
-        }
+    fn reap(&mut self, device: &Device) {
+        let blocks = self
+            .deferred
+            .reap(&mut device.shared().central.lock().lines);
+        blocks
+            .into_iter()
+            .for_each(|(block, mark)| self.put(block, mark));
     }
 
     fn unfinished(&self) -> Vec<Fence> {
-        let fences = self.deferred.iter().flat_map(|(_, fences)| fences);
-        fences.cloned().collect()
+        self.deferred.fences().cloned().collect()
     }
 }
 
@@ -79,7 +78,7 @@ where
             long_lived: like.block.is_long_lived(),
             state: Mutex::new(State {
                 pool: Pool::new(placement, Parent::default()),
-                deferred: Vec::new(),
+                deferred: DeferredBlocks::default(),
             }),
         });
         let mut lenders = device.shared().lenders.lock();
@@ -105,7 +104,7 @@ impl<P: Placement> Child<P> {
 
     pub fn look<R>(&self, look: impl FnOnce(&Pool<P, Parent>) -> R) -> R {
         self.with(|state| {
-            state.reap();
+            state.reap(&self.device);
             look(&state.pool)
         })
     }
@@ -124,7 +123,7 @@ impl<P: Placement> Child<P> {
         let mut answers = Answers::new();
         loop {
             let (outcome, wanted) = self.with(|state| {
-                state.reap();
+                state.reap(&self.device);
                 state.ledger().answers = take(&mut answers);
                 let lines = &mut shared.central.lock().lines;
                 let outcome = (state.pool).alloc_with(block, &mut lines.progress(Some(stream)));
@@ -174,7 +173,7 @@ impl<P: Placement> Child<P> {
         }
         self.with(|state| {
             let before = state.pool.stats().held_bytes.current;
-            state.reap();
+            state.reap(&self.device);
             let lines = &mut shared.central.lock().lines;
             state.pool.trim_with(0, &mut lines.progress(None))?;
             Ok(before - state.pool.stats().held_bytes.current)
@@ -186,15 +185,18 @@ impl<P: Placement> Lender for Child<P>
 where
     Self: Send + Sync,
 {
-    fn take_back(&self, block: Block, uses: &mut Uses) {
+    fn take_back(&self, block: Block, requested_bytes: u64, uses: &mut Uses) {
         match uses.only().map(|stream| stream.line().mark()) {
             Some(mark) => self.with(|state| state.put(block, mark)),
             None => {
-                let fences = uses.last_fences();
+                let deferred = Deferred {
+                    block,
+                    requested_bytes,
+                    fences: uses.last_fences(),
+                };
                 self.with(|state| {
-                    state.deferred.push((block, fences));
-                    if state.deferred.len().is_power_of_two() {
-                        state.reap();
+                    if state.deferred.push(deferred) {
+                        state.reap(&self.device);
                     }
                 });
             }

@@ -2,27 +2,37 @@
 
 mod child;
 mod parent;
+mod piece;
 
 pub(crate) use child::Lenders;
+pub use piece::Piece;
 
-use crate::request::Flags;
-use crate::uses::Uses;
-use crate::view::Span;
-use crate::{Device, Error, Limit, Request, Stream, View, ViewMut};
-use child::{Child, Lender};
+use crate::{Budget, Device, Error, Limit, Request, Stream};
+use child::Child;
 use std::fmt;
 use std::sync::Arc;
-use stowmem_core::{Block, Growing, Placement, SizeClasses, Stack, StackStats, TagStats};
+use stowmem_core::{Growing, PoolStats, SizeClasses, Stack, StackStats, TagStats};
 
-/// Scratch memory that is handed out by moving a pointer: see [`Device::scratch_stack`].
+/// Scratch memory that is handed out by moving a pointer. Clones are handles to the same stack.
 #[derive(Clone)]
 pub struct ScratchStack(Arc<Child<Stack<Growing>>>);
 
-/// A cache of freed memory by size, newest first: see [`Device::class_pool`].
+/// A cache of freed memory by size, newest first. It gives its idle memory back when the
+/// device runs short. Clones are handles to the same pool.
+///
+/// ```
+/// use stowmem::{ClassPool, Device, MIB, host::Host};
+/// let device = Device::new(Host::new())?;
+/// let pool = ClassPool::builder(&device).per_doubling(4).idle_limit(8 * MIB).build()?;
+///
+/// let address = pool.alloc(device.default_stream(), 5000)?.address();
+/// assert_eq!(pool.alloc(device.default_stream(), 5100)?.address(), address);
+/// # Ok::<(), stowmem::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct ClassPool(Arc<Child<SizeClasses<Growing>>>);
 
-impl Device {
+impl ScratchStack {
     /// Makes a stack whose region is what `region` asks for. The region is taken at
     /// first use, and given back if it is empty when memory runs short.
     ///
@@ -32,39 +42,81 @@ impl Device {
     ///
     /// # Errors
     /// A tag that is too long, or a budget outside the device's.
-    pub fn scratch_stack<'r>(&self, region: impl Into<Request<'r>>) -> Result<ScratchStack, Error> {
+    pub fn new<'r>(device: &Device, region: impl Into<Request<'r>>) -> Result<Self, Error> {
         let region = region.into();
-        Child::new(self, Stack::new(region.len()), region).map(ScratchStack)
+        Child::new(device, Stack::new(region.len()), region).map(Self)
     }
 
-    /// Makes a cache that keeps up to `idle_limit` bytes of freed pieces, and gives them
-    /// back when memory runs short. Its memory has the tag and budget of `like`.
-    ///
-    /// Sizes are rounded up to one of `per_doubling` steps between powers of two,
-    /// or with `None` just to a multiple of 256.
-    ///
-    /// # Errors
-    /// As [`Device::scratch_stack`], or [`Error::InvalidArgument`] unless
-    /// `per_doubling` is a power of two.
-    pub fn class_pool(
-        &self,
-        per_doubling: Option<u32>,
-        idle_limit: impl Into<Limit>,
-        like: Request<'_>,
-    ) -> Result<ClassPool, Error> {
-        if per_doubling.is_some_and(|classes| !classes.is_power_of_two()) {
-            let why = "the classes per doubling must be a power of two";
-            return Err(Error::InvalidArgument(why));
-        }
-        let classes = per_doubling.map_or(SizeClasses::exact(), SizeClasses::per_doubling);
-        Child::new(self, classes.idle_limit(idle_limit.into()), like).map(ClassPool)
-    }
-}
-
-impl ScratchStack {
     /// The bytes left, and the high-water marks of the stack and of its overflow.
     pub fn usage(&self) -> StackStats {
         self.0.look(|pool| pool.placement().stats())
+    }
+}
+
+impl ClassPool {
+    /// Starts on a pool that keeps every freed piece, with a class for each multiple of 256.
+    pub fn builder(device: &Device) -> ClassPoolBuilder<'_> {
+        ClassPoolBuilder {
+            device,
+            per_doubling: None,
+            idle_limit: Limit::Unlimited,
+            like: Request::default(),
+        }
+    }
+}
+
+/// The settings of a [`ClassPool`] that is yet to be built.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClassPoolBuilder<'a> {
+    device: &'a Device,
+    per_doubling: Option<u32>,
+    idle_limit: Limit,
+    like: Request<'a>,
+}
+
+impl<'a> ClassPoolBuilder<'a> {
+    /// Rounds sizes up to one of `classes` even steps between each power of two and the next.
+    pub fn per_doubling(mut self, classes: u32) -> Self {
+        self.per_doubling = Some(classes);
+        self
+    }
+
+    /// Bounds the bytes of freed pieces that it keeps. It never refuses a request.
+    pub fn idle_limit(mut self, limit: impl Into<Limit>) -> Self {
+        self.idle_limit = limit.into();
+        self
+    }
+
+    /// Counts the memory that it has from the device under `tag`.
+    pub fn tag(mut self, tag: &'a str) -> Self {
+        self.like = self.like.tag(tag);
+        self
+    }
+
+    /// Charges that memory to `budget`, whether or not it is handed out.
+    pub fn budget(mut self, budget: &'a Budget) -> Self {
+        self.like = self.like.budget(budget);
+        self
+    }
+
+    /// Makes the pool. It takes no memory until the first request.
+    ///
+    /// # Errors
+    /// As [`ScratchStack::new`], or [`Error::InvalidArgument`] unless the classes per
+    /// doubling are a power of two.
+    pub fn build(self) -> Result<ClassPool, Error> {
+        if self
+            .per_doubling
+            .is_some_and(|classes| !classes.is_power_of_two())
+        {
+            let why = "the classes per doubling must be a power of two";
+            return Err(Error::InvalidArgument(why));
+        }
+        let classes = self
+            .per_doubling
+            .map_or(SizeClasses::exact(), SizeClasses::per_doubling);
+        Child::new(self.device, classes.idle_limit(self.idle_limit), self.like).map(ClassPool)
     }
 }
 
@@ -95,7 +147,7 @@ macro_rules! pool_methods {
             }
 
             /// Its accounts. The bytes held are those that it has from the device.
-            pub fn stats(&self) -> stowmem_core::Stats {
+            pub fn stats(&self) -> PoolStats {
                 self.0.look(|pool| pool.stats())
             }
 
@@ -105,8 +157,8 @@ macro_rules! pool_methods {
             }
 
             /// The device whose memory it is.
-            pub fn device(&self) -> &Device {
-                &self.0.device
+            pub fn device(&self) -> Device {
+                self.0.device.clone()
             }
         }
 
@@ -127,92 +179,3 @@ macro_rules! pool_methods {
 
 pool_methods!(ScratchStack);
 pool_methods!(ClassPool);
-
-/// Memory of a [`ScratchStack`] or a [`ClassPool`], which it goes back to, in stream
-/// order, when this is dropped. References to it convert to views, as a buffer's do.
-pub struct Piece {
-    uses: Uses,
-    span: Span,
-    /// `None` only during the drop.
-    block: Option<Block>,
-    lender: Arc<dyn Lender>,
-}
-
-impl Piece {
-    fn of<P: Placement + 'static>(
-        child: &Arc<Child<P>>,
-        stream: &Stream,
-        request: &Request<'_>,
-    ) -> Result<Self, Error>
-    where
-        Child<P>: Lender,
-    {
-        if !stream.is_on_device_of(&child.device.0) {
-            return Err(Error::ForeignHandle);
-        }
-        if request.budget.is_some() {
-            let why = "a pool's memory is charged to the budget that it was made with";
-            return Err(Error::InvalidArgument(why));
-        }
-        // A stream that is being captured is never on the fast path.
-        if !stream.0.detours.get().is_empty() {
-            stream.enter_uncaptured()?;
-        }
-        let block = child.alloc(stream, request)?;
-        let mut piece = Self {
-            uses: Uses::new(stream.clone()),
-            span: Span {
-                address: block.address(),
-                len: request.len(),
-            },
-            block: Some(block),
-            lender: child.clone(),
-        };
-        if request.flags.contains(Flags::ZEROED) {
-            stream.fill(&mut piece, 0)?;
-        }
-        Ok(piece)
-    }
-
-    /// The device address of the first byte: a multiple of 256.
-    pub fn address(&self) -> u64 {
-        self.span.address
-    }
-
-    /// The bytes that were asked for.
-    #[allow(clippy::len_without_is_empty, reason = "a piece is never empty")]
-    pub fn len(&self) -> u64 {
-        self.span.len
-    }
-
-    /// As [`Buffer::record_use`](crate::Buffer::record_use).
-    pub fn record_use(&self, stream: &Stream) {
-        self.uses.record(stream);
-    }
-}
-
-impl Drop for Piece {
-    fn drop(&mut self) {
-        if let Some(block) = self.block.take() {
-            self.lender.take_back(block, &mut self.uses);
-        }
-    }
-}
-
-impl fmt::Debug for Piece {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Piece({} bytes at {:#x})", self.len(), self.address())
-    }
-}
-
-impl<'a> From<&'a Piece> for View<'a> {
-    fn from(Piece { uses, span, .. }: &'a Piece) -> Self {
-        Self { uses, span: *span }
-    }
-}
-
-impl<'a> From<&'a mut Piece> for ViewMut<'a> {
-    fn from(Piece { uses, span, .. }: &'a mut Piece) -> Self {
-        Self { uses, span: *span }
-    }
-}

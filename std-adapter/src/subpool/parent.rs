@@ -56,7 +56,7 @@ unsafe impl Backend for Parent {
         Ok(())
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         GRANULE
     }
 

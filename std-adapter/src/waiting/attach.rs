@@ -3,7 +3,7 @@
 use crate::detour::Detour;
 use crate::request::Flags;
 use crate::{Budget, Error, Limit, Rejected, Request, Reservation, Stream};
-use stowmem_core::Account;
+use stowmem_core::internal::Account;
 
 /// Keeps a reservation attached to a stream: see [`Stream::attach`].
 ///
@@ -25,7 +25,7 @@ impl Stream {
     /// use stowmem::{Budget, Device, MIB, host::Host};
     /// let stream = Device::new(Host::new())?.new_stream()?;
     /// let queries = Budget::new("queries", 64 * MIB)?;
-    /// let attachment = stream.attach(queries.reserve(MIB)?).map_err(|no| no.error)?;
+    /// let attachment = stream.attach(queries.reserve(MIB)?)?;
     ///
     /// let first = stream.alloc(MIB)?;
     /// assert!(stream.alloc(MIB).is_err());
@@ -48,7 +48,7 @@ impl Stream {
             let error = Error::InvalidArgument("the stream already has a reservation attached");
             return Err(Rejected::new(reservation, error));
         }
-        let account = reservation.into_account("attached reservation")?;
+        let account = Account::new(reservation, "attached reservation")?;
         *attached = Some(account.budget().clone());
         self.0.detours.set(Detour::ATTACHED, true);
         Ok(Attachment {

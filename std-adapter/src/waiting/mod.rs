@@ -69,7 +69,7 @@ impl Stream {
 
     /// Ends when the work queued on the stream so far has, with the result that
     /// [`Stream::synchronize`] would give. Await it on any executor.
-    pub fn finished(&self) -> Pending {
+    pub fn synchronize_async(&self) -> Pending {
         let panics = self.line().panics.clone();
         match self.sleepers_event() {
             Ok(event) if event.is_finished() == Ok(true) => Pending::ready(panics.report()),

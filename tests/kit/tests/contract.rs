@@ -119,10 +119,10 @@ macro_rules! forward {
 unsafe impl Streams for Flawed {
     forward! {
         destroy_stream(stream: RawStream) -> ();
-        status(stream: RawStream) -> StreamStatus;
+        stream_status(stream: RawStream) -> StreamStatus;
         sync_stream(stream: RawStream) -> ();
         destroy_event(event: RawEvent) -> ();
-        record(event: RawEvent, stream: RawStream) -> ();
+        record_event(event: RawEvent, stream: RawStream) -> ();
         sync_event(event: RawEvent) -> ();
     }
 

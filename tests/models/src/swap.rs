@@ -41,7 +41,7 @@ fn run(script: &[u8]) -> Counts {
         file: SwapFile::create(&dir, FILE_BYTES).unwrap(),
         image: vec![0; FILE_BYTES as usize],
         buffers: Vec::new(),
-        page: space.allocate(1).map(|_held| space.held_bytes()).unwrap(),
+        page: space.alloc(1).map(|_held| space.held_bytes()).unwrap(),
         space,
         stored: Vec::new(),
         counts: Counts::new(),
@@ -63,7 +63,7 @@ fn run(script: &[u8]) -> Counts {
     for stored in world.stored.drain(..) {
         assert!(stored.read().unwrap() == stored.bytes);
     }
-    drop(world.space.allocate(CAPACITY).unwrap());
+    drop(world.space.alloc(CAPACITY).unwrap());
     let left = std::fs::metadata(world.space.path()).unwrap();
     assert_eq!((world.space.held_bytes(), left.size()), (0, 0));
     world.counts
@@ -175,7 +175,7 @@ impl World {
 
     fn store(&mut self, len: u64, seed: u8) -> Result<(), SwapError> {
         let fits = self.held_bytes() + len.next_multiple_of(self.page) <= CAPACITY;
-        let extent = match self.space.allocate(len) {
+        let extent = match self.space.alloc(len) {
             Err(error) if matches!(error.kind(), SwapErrorKind::Refused(_)) => {
                 assert!(!fits, "{error}");
                 self.counts.add("exhaustion", true);

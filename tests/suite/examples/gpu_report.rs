@@ -44,8 +44,8 @@ fn time_driver_calls(cuda: &Cuda) -> Result<(), Error> {
     unsafe {
         for _ in 0..SAMPLES {
             cuda.fill(first, region.address, 0, region.size)?;
-            watch.time("identify a stream", || cuda.status(first))?;
-            watch.time("record an event", || cuda.record(event, first))?;
+            watch.time("identify a stream", || cuda.stream_status(first))?;
+            watch.time("record an event", || cuda.record_event(event, first))?;
             watch.time("stream wait", || cuda.wait_event(second, event))?;
             watch.time("host wait for a small fill", || cuda.sync_stream(second))?;
             watch.time("query a finished event", || cuda.query_event(event))?;

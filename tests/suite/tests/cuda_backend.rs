@@ -141,10 +141,10 @@ fn somebody_elses_strict_capture_survives_our_calls() {
                     .unwrap();
             }
             let event = cuda.create_event(EventKind::Ordering).unwrap();
-            cuda.record(event, other).unwrap();
+            cuda.record_event(event, other).unwrap();
             cuda.query_event(event).unwrap();
             cuda.sync_stream(other).unwrap();
-            assert_eq!(cuda.status(captured), Ok(StreamStatus::Capturing));
+            assert_eq!(cuda.stream_status(captured), Ok(StreamStatus::Capturing));
             cuda.end_capture(captured).unwrap();
 
             // The thread is strict again.
@@ -156,9 +156,9 @@ fn somebody_elses_strict_capture_survives_our_calls() {
                 standin.take_violation().unwrap().rule,
                 Rule::BarredInCapture
             );
-            assert_eq!(cuda.status(captured), Ok(StreamStatus::Capturing));
+            assert_eq!(cuda.stream_status(captured), Ok(StreamStatus::Capturing));
             cuda.end_capture(captured).unwrap_err();
-            assert_ne!(cuda.status(captured), Ok(StreamStatus::Capturing));
+            assert_ne!(cuda.stream_status(captured), Ok(StreamStatus::Capturing));
         }
     });
 }
@@ -167,7 +167,7 @@ fn somebody_elses_strict_capture_survives_our_calls() {
 fn status_is_two_calls_and_knows_the_built_in_streams() {
     run(|standin| {
         let cuda = Cuda::open(0).unwrap();
-        let status = |handle| unsafe { cuda.status(RawStream(handle)) }.unwrap();
+        let status = |handle| unsafe { cuda.stream_status(RawStream(handle)) }.unwrap();
         let stream = cuda.create_stream(0).unwrap();
         let counts = || {
             ["cuStreamIsCapturing", "cuStreamGetId", "cuCtxGetCurrent"].map(|it| standin.calls(it))
@@ -193,7 +193,7 @@ fn a_capture_on_a_blocking_stream_survives_calls_on_the_default_one() {
         let event = cuda.create_event(EventKind::Ordering).unwrap();
         let calls = |stream| {
             [
-                cuda.record(event, stream),
+                cuda.record_event(event, stream),
                 cuda.wait_event(stream, event),
                 cuda.fill(stream, page, 1, 1),
                 cuda.copy(stream, page + 1, page, 1),
@@ -346,7 +346,7 @@ fn a_ruined_context_is_reported_as_such_and_drops_quietly() {
         });
         assert_eq!(kind(cuda.acquire(1.into())), BackendErrorKind::Ruined);
         assert_eq!(
-            kind(unsafe { cuda.status(stream) }),
+            kind(unsafe { cuda.stream_status(stream) }),
             BackendErrorKind::Ruined
         );
         drop(cuda);

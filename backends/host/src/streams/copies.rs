@@ -58,7 +58,7 @@ unsafe impl Copies for Scheduler {
         unsafe { self.upload(stream, to, os::pointer(from).as_ptr(), size) }
     }
 
-    fn family(&self) -> Option<&'static str> {
+    fn copy_family(&self) -> Option<&'static str> {
         Some("host")
     }
 }

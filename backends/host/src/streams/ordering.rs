@@ -40,7 +40,7 @@ unsafe impl Streams for Scheduler {
         Ok(())
     }
 
-    unsafe fn status(&self, stream: RawStream) -> Result<StreamStatus, Error> {
+    unsafe fn stream_status(&self, stream: RawStream) -> Result<StreamStatus, Error> {
         Ok(match lock(&self.table).stream(stream)?.capture {
             Some(_) => StreamStatus::Capturing,
             None => StreamStatus::Running(stream.0),
@@ -87,7 +87,7 @@ unsafe impl Streams for Scheduler {
             .ok_or(NO_EVENT)
     }
 
-    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<(), Error> {
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<(), Error> {
         let table = &mut *lock(&self.table);
         let stream = table.streams.get(&stream.0).ok_or(NO_STREAM)?;
         let event = table.events.get_mut(&event.0).ok_or(NO_EVENT)?;

@@ -45,7 +45,7 @@ struct Shared {
 ///
 /// ```
 /// let space = stowmem_host::SwapSpace::create(std::env::temp_dir())?;
-/// let extent = space.allocate(5)?;
+/// let extent = space.alloc(5)?;
 /// let checksum = extent.write_checked(0, b"hello")?;
 /// let mut restored = [0; 5];
 /// extent.read_checked(0, &mut restored, checksum)?;
@@ -118,7 +118,7 @@ impl SwapSpace {
     }
 
     /// Secures `len` bytes of the disk, until the extent is dropped.
-    pub fn allocate(&self, len: u64) -> Result<Extent, SwapError> {
+    pub fn alloc(&self, len: u64) -> Result<Extent, SwapError> {
         self.extent_for(Request::new(len))
     }
 
@@ -276,7 +276,7 @@ unsafe impl Backend for SwapSpace {
         self.0.capacity
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         os::page_size()
     }
 

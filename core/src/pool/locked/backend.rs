@@ -83,7 +83,7 @@ unsafe impl<P: Placement, B: Backend, C: Budgeting, L: Lock> Backend for LockedP
         self.pool(|pool| pool.capacity())
     }
 
-    fn granularity(&self) -> u64 {
+    fn granule(&self) -> u64 {
         self.pool(|pool| pool.placement.least_size())
     }
 

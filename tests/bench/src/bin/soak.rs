@@ -46,7 +46,7 @@ struct Worker {
 
 fn expect_all(stream: &Stream, view: View<'_>, byte: u8) -> Result<(), Error> {
     let mut bytes = vec![!byte; view.len() as usize];
-    stream.read(&mut bytes, view)?;
+    stream.download(&mut bytes, view)?;
     assert!(bytes.iter().all(|&it| it == byte), "contents were lost");
     Ok(())
 }

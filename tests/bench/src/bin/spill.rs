@@ -119,7 +119,7 @@ fn spill_file(dir: &Path, piece: &[u8], count: usize) -> Fallible<[f64; 6]> {
     let stream = device.default_stream();
     let dirty = |_| {
         let buffer = stream.alloc_spillable(piece.len() as u64)?;
-        stream.write(&mut buffer.pin_mut(stream)?, piece)?;
+        stream.upload(&mut buffer.pin_mut(stream)?, piece)?;
         Ok(buffer)
     };
     let buffers = (0..count).map(dirty).collect::<Fallible<Vec<_>>>()?;
@@ -184,7 +184,7 @@ fn swap_on_gpu(cuda: Cuda, count: usize, rounds: u32) -> Fallible<()> {
     let device = Device::builder(cuda)
         .spill_to_host(stowmem::Limit::Unlimited)
         .build()?;
-    let (stream, host) = (device.new_stream()?, device.host()?);
+    let (stream, host) = (device.new_stream()?, device.host_memory()?);
     let pair = |_| Ok((stream.alloc(len)?, host.default_stream().alloc(len)?));
     let mut pairs = (0..count).map(pair).collect::<Fallible<Vec<_>>>()?;
     let buffers = (0..count).map(|_| stream.alloc_spillable(len));

@@ -50,7 +50,7 @@ pub(super) fn host_pointers_lead_to_the_same_bytes(rig: &Rig<'_>) -> Outcome {
         .backend
         .host_access()
         .ok_or(Stop::Lacks("host access"))?;
-    let align = rig.backend.granularity().min(4096);
+    let align = rig.backend.granule().min(4096);
     let region = rig.region_of(rig.backend, Request::new(5000).align(align))?;
     let start = access.pointer(region.address);
     let is_aligned = (start.addr().get() as u64).is_multiple_of(align);

@@ -13,9 +13,9 @@ impl<'a> Rig<'a> {
         let (graphs, streams, stream) = (self.graphs()?, self.streams()?, self.stream()?);
         // SAFETY: the stream is the rig's, and the capture ends however `work` does.
         unsafe {
-            let before = streams.status(stream)?;
+            let before = streams.stream_status(stream)?;
             graphs.begin_capture(stream)?;
-            let (during, value) = (streams.status(stream), work(stream));
+            let (during, value) = (streams.stream_status(stream), work(stream));
             let graph = graphs.end_capture(stream);
             let (graph, value) = match (graph, value) {
                 (Ok(graph), Err(stop)) => {
@@ -31,7 +31,7 @@ impl<'a> Rig<'a> {
                 "a captured stream is {during:?}"
             );
             ensure!(
-                streams.status(stream)? == before,
+                streams.stream_status(stream)? == before,
                 "capture changed a stream's number"
             );
             Ok((graph, value))
@@ -70,7 +70,7 @@ pub(super) fn a_capture_survives_allocation_and_other_streams(rig: &Rig<'_>) -> 
             let memory = rig.memory(2)?;
             copies.fill(captured, memory, 4, 1)?;
             copies.fill(other, memory + 1, 5, 1)?;
-            streams.record(event, other)?;
+            streams.record_event(event, other)?;
             streams.query_event(event)?;
             streams.sync_event(event)?;
             Ok(memory)

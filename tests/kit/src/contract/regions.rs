@@ -7,9 +7,7 @@ use stowmem_core::{Backend, Error, MIB, Request};
 const LARGEST_FILLED_BYTES: u64 = 256 * MIB;
 
 pub(super) fn check_region(backend: &dyn Backend, request: Request<'_>, region: Region) -> Outcome {
-    let rounded = request
-        .size()
-        .checked_next_multiple_of(backend.granularity());
+    let rounded = request.size().checked_next_multiple_of(backend.granule());
     let is_enough = rounded.is_some_and(|rounded| region.size >= rounded);
     ensure!(is_enough, "{region:?} is too small for {request:?}");
     let is_aligned = region.address.is_multiple_of(request.alignment());
@@ -34,7 +32,7 @@ pub(super) fn check_apart(mut ranges: Vec<(u64, u64)>) -> Outcome {
 }
 
 pub(super) fn regions_are_large_enough_aligned_and_apart(rig: &Rig<'_>) -> Outcome {
-    let granule = rig.backend.granularity();
+    let granule = rig.backend.granule();
     ensure!(granule.is_power_of_two(), "the granularity is {granule}");
     let plain = [1, 255, 256, 257, 4097, granule + 1].map(Request::new);
     let aligned = [2, 256, 1024, 4096, 65536].map(|align| Request::new(300).align(align));

@@ -12,7 +12,7 @@ const KINDS: [EventKind; 3] = [EventKind::Ordering, EventKind::Timing, EventKind
 pub(super) fn stream_numbers_are_never_reused(rig: &Rig<'_>) -> Outcome {
     let streams = rig.streams()?;
     // SAFETY: the default stream is always live.
-    let default = unsafe { streams.status(RawStream::DEFAULT) }?;
+    let default = unsafe { streams.stream_status(RawStream::DEFAULT) }?;
     ensure!(
         default == StreamStatus::Running(0),
         "the default stream is {default:?}"
@@ -22,7 +22,10 @@ pub(super) fn stream_numbers_are_never_reused(rig: &Rig<'_>) -> Outcome {
         let stream = streams.create_stream(priority)?;
         // SAFETY: the stream is live until the last call.
         let (status, again) = unsafe {
-            let answers = (streams.status(stream)?, streams.status(stream)?);
+            let answers = (
+                streams.stream_status(stream)?,
+                streams.stream_status(stream)?,
+            );
             streams.destroy_stream(stream)?;
             answers
         };
@@ -93,7 +96,7 @@ fn in_every_way<HasRun: Fn() -> bool>(
             // SAFETY: the handles are the rig's.
             unsafe {
                 let has_run = queue(stream)?;
-                streams.record(event, stream)?;
+                streams.record_event(event, stream)?;
                 ensure!(
                     !says_finished()? || has_run(),
                     "{way} came before the work's end"
@@ -143,9 +146,9 @@ pub(super) fn a_wait_outlives_the_event_that_it_was_for(rig: &Rig<'_>) -> Outcom
         rig.write(memory, &[0; 64])?;
         rig.delay(writer)?;
         copies.fill(writer, memory, 1, 32)?;
-        streams.record(event, writer)?;
+        streams.record_event(event, writer)?;
         streams.wait_event(reader, event)?;
-        streams.record(event, idle)?;
+        streams.record_event(event, idle)?;
         streams.destroy_event(event)?;
         copies.copy(reader, memory + 32, memory, 32)?;
         // A wait for the whole device might run the writer first, with or without the event.
@@ -166,7 +169,7 @@ pub(super) fn waits_for_its_family(waiter: &Rig<'_>, other: &Rig<'_>) -> Outcome
         // SAFETY: the handles are the rigs', and the family says that the event may cross.
         let runs = unsafe {
             let runs = other.slow_task(working)?;
-            theirs.record(event, working)?;
+            theirs.record_event(event, working)?;
             ours.wait_event(waiting, event)?;
             ours.sync_stream(waiting)?;
             runs
@@ -189,7 +192,7 @@ pub(super) fn a_destroyed_stream_finishes_its_work(rig: &Rig<'_>) -> Outcome {
             rig.delay(stream)?;
             copies.fill(stream, memory, byte, 64)?;
             let found = rig.download(stream, memory, 64)?;
-            streams.record(event, stream)?;
+            streams.record_event(event, stream)?;
             streams.destroy_stream(stream)?;
             match by_event {
                 true => streams.sync_event(event)?,
@@ -210,7 +213,7 @@ pub(super) fn timing_events_span_their_work(rig: &Rig<'_>) -> Outcome {
         // SAFETY: the handles are the rig's.
         unsafe {
             rig.delay(stream)?;
-            streams.record(event, stream)?;
+            streams.record_event(event, stream)?;
         }
         events.push(event);
     }

@@ -7,6 +7,8 @@ use stowmem_core::{
 };
 
 /// A [`Pool`] or a [`LockedPool`], over anything.
+///
+/// It is sealed. What it inherits is for this crate alone, and may change in any release.
 pub trait Subject: Calls {}
 
 /// The pool's own methods. Not nameable outside the crate, which seals [`Subject`].

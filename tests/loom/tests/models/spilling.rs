@@ -11,7 +11,7 @@ const LEN: u64 = 2 * MIB;
 fn race(request: Request<'static>, rival: fn(&Sim, &Device) -> Result<(), Error>) {
     let first_byte = |stream: &Stream, buffer: &Spillable| {
         let (pin, mut byte) = (buffer.pin(stream).unwrap(), [0u8]);
-        stream.read(&mut byte, pin.view(..1).unwrap()).unwrap();
+        stream.download(&mut byte, pin.view(..1).unwrap()).unwrap();
         byte[0]
     };
     let set = |stream: &Stream, buffer: &Spillable, byte| {
@@ -68,8 +68,8 @@ fn a_group_that_rolls_back_loses_no_write() {
             |it| it,
             |_, device| {
                 let (stream, budget) = (device.default_stream(), Budget::new("b", 1).unwrap());
-                let buffer = stream.reserve_spillable(4096).unwrap();
-                let doomed = stream.reserve_spillable(Request::new(4096).budget(&budget));
+                let buffer = stream.spillable_zeros(4096).unwrap();
+                let doomed = stream.spillable_zeros(Request::new(4096).budget(&budget));
                 let set = PinSet::new().read(&buffer).read(&doomed.unwrap());
                 let theirs = stream.clone();
                 let writer = spawn(move || {
@@ -80,7 +80,7 @@ fn a_group_that_rolls_back_loses_no_write() {
                 let (written, buffer) = writer.join().unwrap();
 
                 let (pin, mut byte) = (buffer.pin(stream).unwrap(), [0u8]);
-                stream.read(&mut byte, pin.view(..1).unwrap()).unwrap();
+                stream.download(&mut byte, pin.view(..1).unwrap()).unwrap();
                 assert_eq!(byte[0], if written.is_ok() { 2 } else { 0 });
                 device.synchronize().unwrap();
             },
@@ -109,7 +109,7 @@ fn a_discard_that_races_eviction_leaves_zeros_and_loses_no_later_write() {
                 assert!(matches!(mover.join().unwrap(), Ok(()) | Err(Error::Pinned)));
 
                 let (pin, mut bytes) = (buffer.pin(stream).unwrap(), [9u8; 2]);
-                stream.read(&mut bytes, pin.view(..2).unwrap()).unwrap();
+                stream.download(&mut bytes, pin.view(..2).unwrap()).unwrap();
                 assert_eq!(bytes, [2, 0]);
                 device.synchronize().unwrap();
             },
@@ -125,7 +125,7 @@ fn the_figures_never_count_a_buffer_beside_the_one_that_took_its_place() {
             |it| it,
             |_, device| {
                 let stream = device.default_stream();
-                let [old, new] = [(); 2].map(|()| stream.reserve_spillable(LEN).unwrap());
+                let [old, new] = [(); 2].map(|()| stream.spillable_zeros(LEN).unwrap());
                 drop(old.pin(stream).unwrap());
                 let dropper = spawn(move || drop(old));
                 let _ = new.pin(stream);

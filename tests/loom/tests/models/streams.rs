@@ -82,7 +82,7 @@ fn a_handover_waits_for_work_that_raced_an_event() {
     with_two_streams(|sim, _, a, b| {
         let buffer = a.alloc(PAGE).unwrap();
         let (from, to) = (a.clone(), b.clone());
-        let recorder = spawn(move || to.wait_for(&from).unwrap());
+        let recorder = spawn(move || to.wait_stream(&from).unwrap());
         sim.work(a.raw(), buffer.address(), PAGE);
         drop(buffer);
         recorder.join().unwrap();

@@ -72,7 +72,8 @@ fn nobody_gets_in_between_a_free_and_its_waiter() {
 fn a_waiter_on_an_account_survives_its_closing() {
     check(|| {
         let parent = Budget::new("parent", 2).unwrap();
-        let account = parent.reserve(2).unwrap().into_account("account").unwrap();
+        let account =
+            stowmem::core::internal::Account::new(parent.reserve(2).unwrap(), "account").unwrap();
         let drawn = account.budget().clone();
         let held = drawn.reserve(1).unwrap();
         let others = [spawn(move || drop(account)), spawn(move || drop(held))];

@@ -5,7 +5,10 @@ use super::{CAPACITY, Captured, FIRST_BORROWED, World};
 use crate::{overlap, size};
 use stowmem::core::backend::Streams;
 use stowmem::sim::Call;
-use stowmem::{Budget, Contents, Error, EventKind, PinSet, Request, Spillable, Stream, Tier};
+use stowmem::{
+    Budget, ClassPool, Contents, Error, EventKind, PinSet, Request, ScratchStack, Spillable,
+    Stream, Tier,
+};
 
 /// The tag of the buffers that keep their address.
 const SLEEPERS: &str = "sleepers";
@@ -38,7 +41,7 @@ actions! {
     fill 6, copy 3, work 3, verify 2, resize 1, convert 1, pin 2, relocate 3, sleep 1,
     back 2, capture 1, launch 2, advance 1, trim 1, renew_stream 1,
     group 1, scratch 1, signal 1,
-    reserve 6, alloc_async 4, start_moves 3, pin_later 2, finished 1,
+    reserve 6, alloc_async 4, start_moves 3, start_pin 2, finished 1,
 }
 
 /// The action that a step's first byte names.
@@ -156,7 +159,7 @@ impl World {
             request = request.keep_address().tag(SLEEPERS);
         }
         let (buffer, part) = match step.b {
-            0..32 => (step.stream.reserve_spillable(request)?, Part::Filled(0)),
+            0..32 => (step.stream.spillable_zeros(request)?, Part::Filled(0)),
             _ => (step.stream.alloc_spillable(request)?, Part::Unknown),
         };
         let len = buffer.len();
@@ -432,7 +435,7 @@ impl World {
         self.sim.advance(step.stream.raw(), (step.a % 16).into());
         match step.how {
             0..4 => step.stream.synchronize(),
-            4..8 => step.stream.wait_for(&self.streams[step.part]),
+            4..8 => step.stream.wait_stream(&self.streams[step.part]),
             8 => self.device.synchronize(),
             _ => Ok(()),
         }
@@ -459,8 +462,12 @@ impl World {
             step.request(CAPACITY / 8, &self.tenant),
             size(CAPACITY / 8, step.b),
         );
-        let stack = self.device.scratch_stack(region)?;
-        let classes = self.device.class_pool(Some(4), CAPACITY, region)?;
+        let stack = ScratchStack::new(&self.device, region)?;
+        let classes = ClassPool::builder(&self.device)
+            .per_doubling(4)
+            .idle_limit(CAPACITY)
+            .budget(&self.tenant)
+            .build()?;
         for stream in [&step.stream, &self.streams[step.part]] {
             let (mut from, mut to) = (stack.alloc(stream, len)?, classes.alloc(stream, len)?);
             stream.fill(&mut from, step.b)?;

@@ -59,8 +59,8 @@ impl World {
         let spillable = |item: &&Item| matches!(item.memory, Memory::Spillable(..));
         let resident = self.items.iter().filter(spillable).map(Item::resident_len);
         let spilled = self.device.spill_stats();
-        assert_eq!(spilled.device.held_bytes, resident.sum::<u64>(), "{at}");
-        assert!(spilled.host.peak_held_bytes <= HOST_LIMIT, "{at}");
-        assert!(spilled.file.peak_held_bytes <= FILE_LIMIT, "{at}");
+        assert_eq!(spilled.device.stored_bytes, resident.sum::<u64>(), "{at}");
+        assert!(spilled.host.peak_stored_bytes <= HOST_LIMIT, "{at}");
+        assert!(spilled.file.peak_stored_bytes <= FILE_LIMIT, "{at}");
     }
 }

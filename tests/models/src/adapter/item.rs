@@ -1,7 +1,7 @@
 //! A buffer of any kind, and what the model knows of it.
 
 use std::ops::Range;
-use stowmem::{Buffer, Error, Pin, SparseBuffer, Spillable, Stream, Tier, View, ViewMut};
+use stowmem::{Buffer, Error, PinRef, SparseBuffer, Spillable, Stream, Tier, View, ViewMut};
 
 /// Contents are followed in this many parts, each all one byte.
 pub const PARTS: usize = 4;
@@ -9,7 +9,7 @@ pub const PARTS: usize = 4;
 pub enum Memory {
     Plain(Buffer),
     /// With the pins that are held, and the address that each gave.
-    Spillable(Spillable, Vec<(Pin, u64)>),
+    Spillable(Spillable, Vec<(PinRef, u64)>),
     Sparse(SparseBuffer),
 }
 
@@ -125,7 +125,7 @@ impl Item {
         };
         self.read(stream, part, |view| {
             let mut bytes = vec![!byte; view.len() as usize];
-            stream.read(&mut bytes, view)?;
+            stream.download(&mut bytes, view)?;
             let (id, is_whole) = (self.id, bytes == vec![byte; bytes.len()]);
             assert!(is_whole, "part {part} of item {id} is not all {byte}");
             Ok(())

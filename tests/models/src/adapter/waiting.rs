@@ -187,7 +187,7 @@ impl World {
     }
 
     /// Pins two buffers by way of a worker, and keeps one pin or abandons both.
-    pub(super) fn pin_later(&mut self, step: &Step) -> Outcome {
+    pub(super) fn start_pin(&mut self, step: &Step) -> Outcome {
         let indices = [step.a, step.b].map(|byte| self.choose_spillable(byte));
         let [Some(first), Some(second)] = indices else {
             return Ok(());
@@ -195,7 +195,7 @@ impl World {
         let [a, b] = [first, second].map(|index| self.items[index].spillable());
         let (set, stream) = (PinSet::new().read(a).read(b), step.kept_stream(self));
         let is_away = [a, b].iter().any(|it| it.tier() != Some(Tier::Device));
-        let (mut pending, bell) = (set.pin_later(&stream), Arc::default());
+        let (mut pending, bell) = (set.start_pin(&stream), Arc::default());
         self.counts.add("pins on a worker", is_away);
         let mut pins = match Bell::poll(&bell, Pin::new(&mut pending)) {
             Poll::Ready(outcome) => Self::rethrow(outcome)?,
@@ -219,7 +219,7 @@ impl World {
         let has_ended = Arc::new(Bell::default());
         let bell = has_ended.clone();
         step.stream.run(move || bell.wake())?;
-        step.stream.finished().wait()?;
+        step.stream.synchronize_async().wait()?;
         assert!(has_ended.has_rung());
         Ok(())
     }

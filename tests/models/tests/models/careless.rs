@@ -13,7 +13,7 @@ fn small_sim() -> Sim {
 
 fn first_byte<'a>(stream: &Stream, memory: impl Into<stowmem::View<'a>>) -> u8 {
     let mut byte = [0u8];
-    (stream.read(&mut byte, memory.into().view(..1).unwrap())).unwrap();
+    (stream.download(&mut byte, memory.into().view(..1).unwrap())).unwrap();
     byte[0]
 }
 

@@ -66,7 +66,7 @@ fn a_gpu_is_refused_and_its_pinned_pool_is_not() {
             HostAllocator::new(&device),
             Err(Error::Unsupported(_))
         ));
-        let mut pinned = Vec::new_in(HostAllocator::new(&device.host().unwrap()).unwrap());
+        let mut pinned = Vec::new_in(HostAllocator::new(&device.host_memory().unwrap()).unwrap());
         pinned.extend(0..1000_u64);
         assert_eq!(pinned.iter().sum::<u64>(), 499_500);
         assert!(standin.pinned_bytes() >= 8000);

@@ -63,9 +63,9 @@ on_every_backend! {
             let mut temporary = inside.alloc(Request::new(36 * MIB).zeroed())?;
             assert_eq!(inside.synchronize(), Err(Error::Capturing));
             assert_eq!(inside.run(|| ()), Err(Error::Capturing));
-            assert_eq!(inside.write(&mut output, &[1u8; 1024]), Err(Error::Capturing));
+            assert_eq!(inside.upload(&mut output, &[1u8; 1024]), Err(Error::Capturing));
             assert_eq!(inside.alloc_spillable(KIB).unwrap_err(), Error::Capturing);
-            let spillable = stream.reserve_spillable(KIB)?;
+            let spillable = stream.spillable_zeros(KIB)?;
             assert_eq!(spillable.prefetch(inside).wait(), Err(Error::Capturing));
             assert_eq!(pool.capture(|_| Ok(())).err(), Some(Error::Capturing));
             assert!(stream.fill(&mut temporary, 3).is_err());
@@ -147,13 +147,7 @@ fn a_launch_that_lacks_what_the_graph_uses_is_refused() {
     let (sim, device, stream) = simulated(GIB);
     let (mut output, mut other) = (stream.alloc(KIB).unwrap(), stream.alloc(KIB).unwrap());
     let graph = capture_fill(&GraphPool::new(&device).unwrap(), MIB, 1, &mut output).unwrap();
-    let lacks = |address, len| {
-        Err(Error::NotGiven {
-            address,
-            len,
-            written: true,
-        })
-    };
+    let lacks = |address, len| Err(stowmem::core::internal::not_given(address, len, true));
     let whole = lacks(output.address(), KIB);
     assert_eq!(graph.on(&stream).launch(), whole);
     assert_eq!(graph.on(&stream).reads(&output).launch(), whole);

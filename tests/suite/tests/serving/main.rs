@@ -5,6 +5,7 @@ mod guarantee;
 mod sparse;
 mod stalls;
 mod waiting;
+mod wakers;
 
 use stowmem::{Device, Stream, View};
 use stowmem_sim::Sim;
@@ -21,7 +22,7 @@ fn simulated(capacity: u64) -> (Sim, Device, Stream) {
 fn holds<'a>(stream: &Stream, view: impl Into<View<'a>>, byte: u8) -> bool {
     let view = view.into();
     let mut bytes = vec![!byte; view.len() as usize];
-    stream.read(&mut bytes, view).unwrap();
+    stream.download(&mut bytes, view).unwrap();
     bytes == vec![byte; bytes.len()]
 }
 

@@ -9,7 +9,8 @@ use std::thread::{self, ThreadId};
 use stowmem::core::backend::Streams;
 use stowmem::host::{Host, IoCall, SwapSpace};
 use stowmem::{
-    Budget, Device, Error, GIB, KIB, MIB, PinSet, Request, Spillable, Stream, Tier, Wait,
+    Budget, Device, Error, GIB, KIB, MIB, PinSet, Request, ScratchStack, Spillable, Stream, Tier,
+    Wait,
 };
 
 /// Holds up the stream's later work until the result is dropped.
@@ -69,7 +70,7 @@ fn one_tenants_stalled_moves_and_allocations_hold_up_no_others() {
     let evicts = stream.alloc_async(Request::new(64 * KIB).budget(&modest));
     drop(evicts.wait().unwrap());
     assert_eq!(own.tier(), Some(Tier::File));
-    let pins = PinSet::new().read(&own).pin_later(&stream).wait().unwrap();
+    let pins = PinSet::new().read(&own).start_pin(&stream).wait().unwrap();
     assert!(holds(&stream, &pins.reads[0], 7));
     assert!(moves.iter().all(|pending| !pending.is_finished()));
 
@@ -90,7 +91,7 @@ fn a_set_that_its_budget_refuses_does_not_wait_for_another_tenants() {
     };
     let (theirs, own) = (set_of(&slow), set_of(&small));
     let (begun, resume) = stall_a_read(&space);
-    let pending = theirs.pin_later(&stream);
+    let pending = theirs.start_pin(&stream);
     begun.recv().unwrap();
     let refusal = own.pin(&stream).unwrap_err();
     assert!(matches!(refusal, Error::AllPinned { budget, .. } if budget == "small"));
@@ -102,7 +103,7 @@ fn a_set_that_its_budget_refuses_does_not_wait_for_another_tenants() {
 fn a_budget_that_refuses_does_not_wait_for_another_tenants_pools() {
     let (sim, device, stream) = simulated(GIB);
     let [theirs, own] = ["theirs", "own"].map(|name| Budget::new(name, MIB).unwrap());
-    let stack = device.scratch_stack(Request::new(MIB).budget(&theirs));
+    let stack = ScratchStack::new(&device, Request::new(MIB).budget(&theirs));
     let stack = stack.unwrap();
     stream
         .fill(&mut stack.alloc(&stream, KIB).unwrap(), 1)
@@ -123,7 +124,7 @@ fn a_discard_does_not_wait_for_the_move_under_way() {
         let prefetch = buffer.prefetch(&stream);
         begun.recv().unwrap();
         buffer.discard().unwrap();
-        let pins = pins_meanwhile.then(|| PinSet::new().read(&buffer).pin_later(&stream));
+        let pins = pins_meanwhile.then(|| PinSet::new().read(&buffer).start_pin(&stream));
         drop(resume);
         prefetch.wait().unwrap();
         match pins {
@@ -146,7 +147,7 @@ fn any_number_of_waits_for_one_stream_take_one_thread() {
     let stream = Device::new(Host::new()).unwrap().new_stream().unwrap();
     let (resume, (signal, woken)) = (stall(&stream), mpsc::channel());
     let waker = Waker::from(Arc::new(Signal(signal)));
-    let mut waits = [(); 100].map(|()| Box::pin(stream.finished()));
+    let mut waits = [(); 100].map(|()| Box::pin(stream.synchronize_async()));
     for wait in &mut waits {
         assert!((wait.as_mut().poll(&mut Context::from_waker(&waker))).is_pending());
     }
@@ -168,9 +169,9 @@ fn handlers_on_all_the_workers_can_wait_for_moves_of_their_own() {
     let stream = device.build().unwrap().new_stream().unwrap();
     let budget = Budget::new("full", KIB).unwrap();
     let _all = budget.reserve(KIB).unwrap();
-    let zeros = || (stream.reserve_spillable(Request::new(KIB).budget(&budget))).unwrap();
+    let zeros = || (stream.spillable_zeros(Request::new(KIB).budget(&budget))).unwrap();
     spare.lock().unwrap().extend([(); 8].map(|()| zeros()));
-    for pins in [(); 8].map(|()| PinSet::new().read(&zeros()).pin_later(&stream)) {
+    for pins in [(); 8].map(|()| PinSet::new().read(&zeros()).start_pin(&stream)) {
         assert!(pins.wait().unwrap_err().is_shortage());
     }
     assert!(spare.lock().unwrap().is_empty());

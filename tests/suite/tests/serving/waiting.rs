@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
-use stowmem::{Budget, Device, Error, GIB, KIB, Limit, MIB, Request, Reservation, Tier, Wait};
+use stowmem::{
+    Budget, Device, Error, GIB, KIB, Limit, MIB, Request, Reservation, ScratchStack, Tier, Wait,
+};
 use stowmem_host::Host;
 
 /// Counts its wakes, and reads a budget in each, which would hang under that budget's lock.
@@ -144,7 +146,8 @@ fn any_mix_of_waits_cancels_and_accounts_keeps_the_limits_and_drains() {
         let mut random = fastrand::Rng::with_seed(seed);
         let root = Budget::new("root", 200).unwrap();
         let tenant = root.child("tenant", 120).unwrap();
-        let mut account = tenant.reserve(40).unwrap().into_account("account").ok();
+        let mut account =
+            stowmem::core::internal::Account::new(tenant.reserve(40).unwrap(), "account").ok();
         let drawn = account.as_ref().unwrap().budget().clone();
         account.as_ref().unwrap().allow_overdraft(30);
         let budgets = [
@@ -206,7 +209,7 @@ on_every_backend! {
                         let mut buffer = stream.alloc_async(request).wait().unwrap();
                         assert_eq!(buffer.charged_bytes(), 2 * MIB);
                         stream.fill(buffer.view_mut(..KIB).unwrap(), byte).unwrap();
-                        stream.finished().wait().unwrap();
+                        stream.synchronize_async().wait().unwrap();
                         assert!(holds(&stream, buffer.view(..KIB).unwrap(), byte));
                     }
                 });
@@ -230,7 +233,7 @@ fn finished_stream_work_wakes_a_waiter_whose_poll_did_not_block() {
         let budget = Budget::new("query", GIB).unwrap();
         let mut waiting =
             Box::pin(idle.alloc_async(Request::new(4 * MIB).budget(&budget).zeroed()));
-        let mut finished = pin!(busy.finished());
+        let mut finished = pin!(busy.synchronize_async());
         let context = &mut Context::from_waker(Waker::noop());
         assert!(
             waiting.as_mut().poll(context).is_pending()
@@ -334,7 +337,7 @@ fn a_pool_that_streams_share_never_grows_at_one_streams_expense() {
     let (_, device, stream) = simulated(GIB);
     let queries = Budget::new("queries", MIB).unwrap();
     let attachment = stream.attach(queries.reserve(MIB).unwrap()).unwrap();
-    let scratch = device.scratch_stack(4 * MIB).unwrap();
+    let scratch = ScratchStack::new(&device, 4 * MIB).unwrap();
     let _piece = scratch.alloc(&stream, 2 * MIB).unwrap();
     assert_eq!(attachment.budget().used_bytes(), 0);
 }

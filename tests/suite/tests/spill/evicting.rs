@@ -22,7 +22,7 @@ fn what_does_not_fit_goes_to_host_memory_and_then_to_the_file(builder: DeviceBui
         rig.assert_holds(buffer, seed);
     }
     let stats = rig.device.spill_stats();
-    assert!(stats.host.peak_held_bytes <= 8 * M && rig.device.stats().peak_held_bytes <= 8 * M);
+    assert!(stats.host.peak_stored_bytes <= 8 * M && rig.device.stats().peak_held_bytes <= 8 * M);
     assert!(!stats.file.stalled.is_zero() && !stats.host.stalled.is_zero());
     assert_eq!(
         stats.device.read_bytes + stats.host.read_bytes + stats.file.read_bytes,
@@ -31,7 +31,7 @@ fn what_does_not_fit_goes_to_host_memory_and_then_to_the_file(builder: DeviceBui
     drop(buffers);
     let stats = rig.device.spill_stats();
     assert_eq!(
-        [stats.device, stats.host, stats.file].map(|tier| tier.held_bytes),
+        [stats.device, stats.host, stats.file].map(|tier| tier.stored_bytes),
         [0; 3]
     );
 }
@@ -72,8 +72,11 @@ fn weights_are_loaded_on_the_first_pin_and_never_written(builder: DeviceBuilder)
     let (path, file) = weights(&bytes);
     let rig = Rig::with_file(builder, 10 * M);
     let offsets = [5, 10 * M];
-    let tensors =
-        offsets.map(|at| (rig.stream.spillable_from(file.slice(at, len).unwrap(), len)).unwrap());
+    let tensors = offsets.map(|at| {
+        (rig.stream
+            .spillable_from(file.slice(at, len).unwrap(), Request::default()))
+        .unwrap()
+    });
     assert_eq!(rig.device.stats().held_bytes, 0);
     for index in [0, 1, 0] {
         assert!(rig.read(&tensors[index]) == bytes[offsets[index] as usize..][..len as usize]);
@@ -90,8 +93,8 @@ fn weights_are_loaded_on_the_first_pin_and_never_written(builder: DeviceBuilder)
     tensors[0].discard().unwrap();
     assert!(rig.read(&tensors[0]) == bytes[5..][..len as usize]);
     assert!(std::fs::read(path).unwrap() == bytes);
-    let error = rig.stream.spillable_from(file, 1).unwrap_err();
-    assert!(matches!(error, Error::LengthMismatch { .. }));
+    let whole = rig.stream.spillable_from(file, Request::new(1)).unwrap();
+    assert_eq!(whole.len(), bytes.len() as u64);
 }
 
 #[test]
@@ -100,7 +103,11 @@ fn a_loop_keeps_what_fits_and_streams_the_rest() {
     for burst in [1, 3] {
         let (_path, file) = weights(&pattern(0, 2 * M));
         let rig = Rig::new(host().limit(20 * M));
-        let tensor = |_| rig.stream.spillable_from(file.clone(), 2 * M).unwrap();
+        let tensor = |_| {
+            rig.stream
+                .spillable_from(file.clone(), Request::default())
+                .unwrap()
+        };
         let tensors: Vec<_> = (0..20).map(tensor).collect();
         let sweep = || {
             for tensor in &tensors {
@@ -117,7 +124,7 @@ fn a_loop_keeps_what_fits_and_streams_the_rest() {
 #[test]
 fn buffers_that_fall_out_of_use_make_way() {
     let rig = Rig::new(host().limit(8 * M));
-    let set = || [(); 4].map(|()| rig.stream.reserve_spillable(2 * M).unwrap());
+    let set = || [(); 4].map(|()| rig.stream.spillable_zeros(2 * M).unwrap());
     let (old, new) = (set(), set());
     for buffers in [&old, &new] {
         for buffer in buffers.iter().cycle().take(40) {
@@ -206,7 +213,7 @@ fn spare_copies_make_way_in_a_full_tier() {
     for index in [0, 1, 2, 0, 1, 2] {
         rig.assert_holds(&buffers[index], index as u64);
     }
-    assert_eq!(rig.device.spill_stats().file.peak_held_bytes, 4 * M);
+    assert_eq!(rig.device.spill_stats().file.peak_stored_bytes, 4 * M);
 }
 
 #[test]

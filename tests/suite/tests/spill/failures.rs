@@ -165,7 +165,7 @@ fn a_full_disk_is_named_and_clean_buffers_still_make_way() {
     let rig = Rig::new(host().limit(4 * M).spill_to_space(space.clone()));
     let (dirty, clean) = (
         rig.filled(2 * M, 0),
-        rig.stream.reserve_spillable(2 * M).unwrap(),
+        rig.stream.spillable_zeros(2 * M).unwrap(),
     );
     drop(clean.pin(&rig.stream).unwrap());
     dirty.hint(stowmem::Eviction::First);
@@ -214,9 +214,9 @@ fn damage_in_the_file_is_an_error_and_never_wrong_bytes() {
 fn a_weight_file_that_shrinks_is_an_error() {
     let (path, file) = weights(&pattern(0, M));
     let rig = Rig::new(host());
-    let tensor = rig.stream.spillable_from(file, M).unwrap();
+    let tensor = rig.stream.spillable_from(file, Request::default()).unwrap();
     let listed = rig.device.spill_stats().weights;
-    assert_eq!((listed.buffers, listed.held_bytes), (1, M));
+    assert_eq!((listed.buffers, listed.stored_bytes), (1, M));
     path.as_file().set_len(M - 1).unwrap();
     assert!(
         tensor

@@ -16,7 +16,7 @@ everywhere!(
 fn every_move_between_tiers_keeps_the_contents(builder: DeviceBuilder) {
     const TIERS: [Tier; 3] = [Tier::Device, Tier::Host, Tier::File];
     let rig = Rig::with_file(builder.spill_to_host(16 * M), 16 * M);
-    let buffer = rig.stream.reserve_spillable(4 * M + 3).unwrap();
+    let buffer = rig.stream.spillable_zeros(4 * M + 3).unwrap();
     for (seed, (from, to)) in (0..).zip(TIERS.iter().flat_map(|&from| TIERS.map(|to| (from, to)))) {
         rig.write(&buffer, seed);
         drop(buffer.start_move_to(from));
@@ -38,7 +38,10 @@ fn a_discarded_buffer_holds_nothing_and_reads_as_zeros(builder: DeviceBuilder) {
     }
     buffer.discard().unwrap();
     rig.device.trim(0).unwrap();
-    let held = (rig.device.spill_stats().host.held_bytes, space.held_bytes());
+    let held = (
+        rig.device.spill_stats().host.stored_bytes,
+        space.held_bytes(),
+    );
     assert_eq!(
         (buffer.tier(), rig.device.stats().buffers, held),
         (None, 0, (0, 0))
@@ -139,7 +142,7 @@ fn a_task_is_woken_with_its_pins() {
     let (_, gate) = stall_reads(&space);
     let (signal, woken) = mpsc::channel();
     let waker = Waker::from(Arc::new(Signal(signal)));
-    let mut pending = std::pin::pin!(PinSet::new().read(&away).pin_later(&rig.stream));
+    let mut pending = std::pin::pin!(PinSet::new().read(&away).start_pin(&rig.stream));
     let mut poll = || pending.as_mut().poll(&mut Context::from_waker(&waker));
 
     assert!(poll().is_pending());
@@ -152,7 +155,7 @@ fn a_task_is_woken_with_its_pins() {
     assert!(
         PinSet::new()
             .read(&away)
-            .pin_later(&rig.stream)
+            .start_pin(&rig.stream)
             .is_finished()
     );
 }
@@ -162,7 +165,7 @@ fn a_pin_that_nobody_waits_for_is_dropped() {
     let rig = Rig::with_file(host(), 2 * M);
     let buffer = rig.filled(2 * M, 1);
     buffer.move_to(Tier::File).unwrap();
-    drop(PinSet::new().write(&buffer).pin_later(&rig.stream));
+    drop(PinSet::new().write(&buffer).start_pin(&rig.stream));
     buffer.start_move_to(Tier::File).wait().unwrap();
     rig.assert_holds(&buffer, 1);
 }

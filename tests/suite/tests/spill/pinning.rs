@@ -34,7 +34,7 @@ fn a_pin_that_races_eviction_sees_valid_bytes(builder: DeviceBuilder) {
                 Ok(mut pin) => {
                     assert!(rig.bytes(&pin) == pattern(seed, 8 * M));
                     seed += 1;
-                    rig.stream.write(&mut pin, &pattern(seed, 8 * M)).unwrap();
+                    rig.stream.upload(&mut pin, &pattern(seed, 8 * M)).unwrap();
                 }
             }
         }
@@ -68,16 +68,16 @@ fn threads_that_share_buffers_lose_no_write(builder: DeviceBuilder) {
         0 => Request::new(2 * M),
         _ => Request::new(4096).keep_address(),
     };
-    let reserve = |index| rig.stream.reserve_spillable(request(index)).unwrap();
+    let reserve = |index| rig.stream.spillable_zeros(request(index)).unwrap();
     let counters: Vec<_> = (0..9).map(reserve).collect();
     let count = |seed| {
         let (mut rng, mut added) = (fastrand::Rng::with_seed(seed), 0);
         let stream = rig.device.new_stream().unwrap();
         let mut add = |counter: &Spillable| {
             let (mut pin, mut value) = (counter.pin_mut(&stream)?, [0u64]);
-            stream.read(&mut value, pin.view(..8)?)?;
+            stream.download(&mut value, pin.view(..8)?)?;
             added += 1;
-            stream.write(pin.view_mut(..8)?, &[value[0] + 1])
+            stream.upload(pin.view_mut(..8)?, &[value[0] + 1])
         };
         for _ in 0..40 {
             let counter = &counters[rng.usize(..counters.len())];
@@ -235,10 +235,10 @@ fn odd_requests_get_an_answer() {
         Request::new(1).align(3),
         Request::new(1).tag(&long_tag),
     ] {
-        assert!(rig.stream.reserve_spillable(request).is_err());
+        assert!(rig.stream.spillable_zeros(request).is_err());
         assert!(rig.stream.alloc_spillable(request.keep_address()).is_err());
     }
-    let huge = rig.stream.reserve_spillable(u64::MAX - 255).unwrap();
+    let huge = rig.stream.spillable_zeros(u64::MAX - 255).unwrap();
     assert!(huge.pin(&rig.stream).is_err() && huge.move_to(Tier::Host).is_err());
 
     let (_first, aligned) = (

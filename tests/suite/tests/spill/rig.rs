@@ -87,13 +87,13 @@ impl Rig {
 
     pub fn write(&self, buffer: &Spillable, seed: u64) {
         let mut pin = buffer.pin_mut(&self.stream).unwrap();
-        (self.stream.write(&mut pin, &pattern(seed, buffer.len()))).unwrap();
+        (self.stream.upload(&mut pin, &pattern(seed, buffer.len()))).unwrap();
     }
 
     pub fn bytes<'a>(&self, view: impl Into<View<'a>>) -> Vec<u8> {
         let view = view.into();
         let mut bytes = vec![0; view.len() as usize];
-        self.stream.read(&mut bytes, view).unwrap();
+        self.stream.download(&mut bytes, view).unwrap();
         bytes
     }
 

@@ -30,7 +30,7 @@ fn a_sleeper_wakes_at_its_address_with_its_bytes(builder: DeviceBuilder) {
     assert_eq!(rig.device.sleep("cache", Contents::Discard), Ok(2 * M));
     assert_eq!(rig.device.sleep("weights", Contents::Keep), Ok(0));
     assert_eq!(rig.device.held_budget().used_bytes(), 2 * M);
-    assert_eq!(rig.device.spill_stats().host.held_bytes, 2 * M);
+    assert_eq!(rig.device.spill_stats().host.stored_bytes, 2 * M);
 
     tags.iter().for_each(|tag| rig.device.wake(tag).unwrap());
     assert_eq!(addresses(), before);

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use stowmem::core::backend::Streams;
 use stowmem::sim::{Fault, Sim};
-use stowmem::{Budget, Device, Error, EventKind, KIB, MIB, Request, Shortage, Stream};
+use stowmem::{
+    Budget, Device, Error, EventKind, KIB, MIB, Request, ScratchStack, Shortage, Stream,
+};
 
 #[test]
 fn a_copy_on_a_stalled_stream_is_intact_after_its_source_is_reused() {
@@ -114,7 +116,7 @@ fn a_handler_may_wait_for_a_thread_that_allocates_and_is_asked_a_bounded_number_
 fn pinned_memory_is_not_rounded_to_a_power_of_two() {
     on_sim(MIB, |sim, device, _, _| {
         let _pinned = device
-            .host()
+            .host_memory()
             .unwrap()
             .default_stream()
             .alloc(259 * MIB / 2)
@@ -130,7 +132,7 @@ fn pinned_memory_is_not_rounded_to_a_power_of_two() {
 fn tour(device: &Device, budget: &Budget, [a, b]: &[Stream; 2]) -> Result<(), Error> {
     let like = Request::new(2 * MIB).budget(budget).zeroed();
     let (stack, event) = (
-        device.scratch_stack(like)?,
+        ScratchStack::new(device, like)?,
         device.new_event(EventKind::Ordering)?,
     );
     let mut group = a.alloc_group(&[KIB, MIB], like)?;
@@ -142,7 +144,7 @@ fn tour(device: &Device, budget: &Budget, [a, b]: &[Stream; 2]) -> Result<(), Er
     drop(group);
     let c = device.new_stream()?;
     c.fill(&mut c.alloc(6 * MIB)?, 1)?;
-    c.wait_for(a)?;
+    c.wait_stream(a)?;
     device.trim(0).map(drop)
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use stowmem::core::{Growing, Heap, LockedPool};
 use stowmem::host::Host;
 use stowmem::sim::{Call, Fault, Sim};
-use stowmem::{Backend, Device, Error, MIB, Stream};
+use stowmem::{Backend, Device, Error, MIB, ScratchStack, Stream};
 
 /// Takes all of a 2 MiB device on `stream`, and uses it. The simulator reports a race.
 fn reuse(sim: &Sim, stream: &Stream) {
@@ -18,7 +18,7 @@ fn the_allocating_stream_is_outlived_after_another_has_written() {
     on_sim(2 * MIB, |sim, _, a, b| {
         let mut buffer = a.alloc(2 * MIB).unwrap();
         b.fill(&mut buffer, 1).unwrap();
-        a.wait_for(&b).unwrap();
+        a.wait_stream(&b).unwrap();
         sim.work(a.raw(), buffer.address(), 2 * MIB);
         drop(buffer);
         reuse(sim, &b);
@@ -31,7 +31,7 @@ fn a_recorded_use_is_outlived_after_a_later_write() {
         let mut buffer = a.alloc(2 * MIB).unwrap();
         buffer.record_use(&b);
         a.fill(&mut buffer, 1).unwrap();
-        b.wait_for(&a).unwrap();
+        b.wait_stream(&a).unwrap();
         sim.work(b.raw(), buffer.address(), 2 * MIB);
         drop(buffer);
         reuse(sim, &a);
@@ -59,7 +59,7 @@ fn an_address_remembers_a_borrowed_stream_whose_handle_is_gone() {
 #[test]
 fn an_empty_stack_that_two_streams_used_is_reclaimed() {
     on_sim(8 * MIB, |sim, device, a, b| {
-        let stack = device.scratch_stack(6 * MIB).unwrap();
+        let stack = ScratchStack::new(device, 6 * MIB).unwrap();
         let pieces = [&a, &b].map(|stream| {
             let piece = stack.alloc(stream, MIB).unwrap();
             sim.work(stream.raw(), piece.address(), MIB);

@@ -5,6 +5,7 @@
     reason = "every block passes a handle or address that the simulator or stand-in checks"
 )]
 
+mod copying;
 mod faults;
 mod lifetimes;
 mod manager;
@@ -45,7 +46,7 @@ fn ends<'a>(stream: &Stream, memory: impl Into<View<'a>>) -> [u8; 2] {
     let memory = memory.into();
     [0, memory.len() - 1].map(|at| {
         let mut byte = [0u8];
-        (stream.read(&mut byte, memory.view(at..=at).unwrap())).unwrap();
+        (stream.download(&mut byte, memory.view(at..=at).unwrap())).unwrap();
         byte[0]
     })
 }

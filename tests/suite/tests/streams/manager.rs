@@ -150,3 +150,17 @@ fn leaks_are_the_buffers_that_were_not_freed() {
         assert_eq!(again, Err(Error::UnknownAddress { address: lost }));
     });
 }
+
+#[test]
+fn a_limit_that_no_page_fits_is_refused_at_once() {
+    let build = |limit: u64| {
+        stowmem::Device::builder(stowmem::sim::Sim::new())
+            .limit(limit)
+            .build()
+    };
+    let page_size = build(0).unwrap().page_size().unwrap();
+    assert!(
+        matches!(build(page_size - 1), Err(Error::InvalidArgument(why)) if why.contains("pages"))
+    );
+    assert!(build(page_size).unwrap().default_stream().alloc(1).is_ok());
+}

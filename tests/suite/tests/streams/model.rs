@@ -209,9 +209,11 @@ fn run(seed: u64, steps: u32) -> u32 {
     .build()
     .unwrap();
     let device = Device::new(sim.clone()).unwrap();
-    let stack = device.scratch_stack(2 * MIB).unwrap();
-    let classes = device
-        .class_pool(Some(4), 2 * MIB, Request::new(0))
+    let stack = ScratchStack::new(&device, 2 * MIB).unwrap();
+    let classes = ClassPool::builder(&device)
+        .per_doubling(4)
+        .idle_limit(2 * MIB)
+        .build()
         .unwrap();
     let mut world = World {
         rng: Rng::with_seed(seed),

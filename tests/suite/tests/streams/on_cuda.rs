@@ -4,7 +4,7 @@
 use crate::{ends, streams_of};
 use stowmem::core::backend::Streams;
 use stowmem::cuda::{Cuda, Source};
-use stowmem::{Device, EventKind, MIB};
+use stowmem::{Device, EventKind, MIB, ScratchStack};
 use stowmem_standin::{Live, run};
 
 #[test]
@@ -14,7 +14,7 @@ fn copies_between_devices_and_through_a_task_never_block_the_host() {
         let [a, b] = devices.each_ref().map(|it| it.new_stream().unwrap());
         let (mut from, mut to) = (a.alloc(MIB).unwrap(), b.alloc(MIB).unwrap());
         let mut pinned = devices[1]
-            .host()
+            .host_memory()
             .unwrap()
             .default_stream()
             .alloc(MIB)
@@ -69,7 +69,10 @@ fn a_ruined_context_is_reported_and_drops_stay_quiet() {
     run(|standin| {
         let device = Device::new(Cuda::open(0).unwrap()).unwrap();
         let [a, b] = streams_of(&device);
-        let (mut buffer, stack) = (a.alloc(MIB).unwrap(), device.scratch_stack(MIB).unwrap());
+        let (mut buffer, stack) = (
+            a.alloc(MIB).unwrap(),
+            ScratchStack::new(&device, MIB).unwrap(),
+        );
         let (piece, _event) = (
             stack.alloc(&b, MIB).unwrap(),
             device.new_event(EventKind::Timing),

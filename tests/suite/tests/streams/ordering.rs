@@ -17,7 +17,7 @@ fn events_and_waits_order_streams_without_blocking() {
             event.record(&a).unwrap();
             b.wait_event(&event).unwrap();
             sim.work(b.raw(), buffer.address(), MIB);
-            a.wait_for(&b).unwrap();
+            a.wait_stream(&b).unwrap();
             sim.work(a.raw(), buffer.address(), MIB);
             assert_eq!((event.is_finished(), sim.host_waits()), (Ok(false), 0));
             event.synchronize().unwrap();
@@ -98,7 +98,7 @@ fn a_task_may_not_wait_for_its_device() {
 #[test]
 fn a_task_uses_pinned_memory_that_was_dropped_before_it_ran() {
     on_sim(4 * MIB, |sim, device, a, b| {
-        let host = device.host().unwrap();
+        let host = device.host_memory().unwrap();
         let [mut from, mut to] = [(); 2].map(|()| host.default_stream().alloc(4).unwrap());
         let mut buffer = a.alloc(4).unwrap();
         a.fill(&mut buffer, 20).unwrap();

@@ -1,14 +1,14 @@
 //! Scratch stacks and size classes on a device.
 
 use crate::{ends, on_sim};
-use stowmem::{Budget, Error, KIB, Limit, MIB, Request};
+use stowmem::{Budget, ClassPool, Error, KIB, MIB, Request, ScratchStack};
 
 #[test]
 fn a_stack_takes_frees_in_any_order_and_overflows_under_its_budget() {
     on_sim(16 * MIB, |_, device, a, _| {
         let budget = Budget::new("scratch", 5 * MIB).unwrap();
         let region = Request::new(2 * MIB).tag("scratch").budget(&budget);
-        let stack = device.scratch_stack(region).unwrap();
+        let stack = ScratchStack::new(device, region).unwrap();
         let [first, second, over] = [MIB, MIB, 3 * MIB].map(|len| stack.alloc(&a, len).unwrap());
         assert_eq!(second.address(), first.address() + MIB);
         assert_eq!(device.tags()[0].handed_out_bytes.current, 5 * MIB);
@@ -34,7 +34,7 @@ fn a_stack_takes_frees_in_any_order_and_overflows_under_its_budget() {
 #[test]
 fn a_stream_waits_on_the_device_for_the_last_user_of_a_stack() {
     on_sim(2 * MIB, |sim, device, a, b| {
-        let stack = device.scratch_stack(2 * MIB).unwrap();
+        let stack = ScratchStack::new(device, 2 * MIB).unwrap();
         for stream in [&a, &b, &a] {
             let piece = stack.alloc(stream, 2 * MIB).unwrap();
             sim.work(stream.raw(), piece.address(), piece.len());
@@ -46,9 +46,7 @@ fn a_stream_waits_on_the_device_for_the_last_user_of_a_stack() {
 #[test]
 fn classes_give_the_newest_block_and_their_idle_memory_serves_the_device() {
     on_sim(4 * MIB, |sim, device, a, b| {
-        let pool = device
-            .class_pool(None, Limit::Unlimited, Request::new(0))
-            .unwrap();
+        let pool = ClassPool::builder(device).build().unwrap();
         let pieces = [10, 600, 600].map(|len| pool.alloc(&a, len).unwrap());
         let addresses = pieces.each_ref().map(|piece| piece.address());
         drop(pieces);
@@ -70,13 +68,15 @@ fn classes_give_the_newest_block_and_their_idle_memory_serves_the_device() {
 #[test]
 fn an_idle_limit_bounds_what_classes_keep() {
     on_sim(4 * MIB, |_, device, a, _| {
-        let pool = device
-            .class_pool(Some(4), 8 * KIB, Request::new(0))
+        let pool = ClassPool::builder(device)
+            .per_doubling(4)
+            .idle_limit(8 * KIB)
+            .build()
             .unwrap();
         drop([(); 5].map(|()| pool.alloc(&a, 4000).unwrap()));
         assert_eq!(device.stats().handed_out_bytes, 8 * KIB);
         device.trim(0).unwrap();
         assert_eq!(device.stats().held_bytes, 0);
-        assert!(device.class_pool(Some(3), 0, Request::new(0)).is_err());
+        assert!(ClassPool::builder(device).per_doubling(3).build().is_err());
     });
 }
