@@ -18,9 +18,10 @@ use core::ops::Range;
 /// About how many chunks a full heap has, and the largest that this rule makes.
 const CHUNKS_PER_HEAP: u64 = 1024;
 const LARGEST_USUAL_CHUNK: u64 = 64 * MIB;
-/// A huge block may have larger chunks, as long as it and the heap still have this many.
-const FEWEST_PER_BLOCK: u64 = 64;
-const FEWEST_PER_HEAP: u64 = 128;
+/// A huge block that is made of moved memory may have larger chunks, as long as it
+/// has this many, and the room above the live peak would hold this many.
+const FEWEST_PER_BLOCK: u64 = 8;
+const FEWEST_IN_ROOM: u64 = 128;
 /// How many a heap could come to while memory is tight. The bound keeps their table quick.
 const MOST_PER_HEAP: u64 = 16384;
 /// How much a heap is guessed to have yet to grow, if the device would let it.
@@ -63,9 +64,13 @@ impl<S: Storage> Ladder<'_, S> {
         let expected = self
             .ceiling_bytes()
             .min(heap_bytes.saturating_mul(GROWTH_GUESS));
-        let by_heap = (expected / CHUNKS_PER_HEAP).min(LARGEST_USUAL_CHUNK);
-        let by_block = (want.size / FEWEST_PER_BLOCK).min(expected / FEWEST_PER_HEAP);
-        let size = by_heap.max(by_block);
+        let mut size = (expected / CHUNKS_PER_HEAP).min(LARGEST_USUAL_CHUNK);
+        // Moves recur at every step of a workload, where growth is paid for once.
+        let peak = self.live_peak_bytes(want);
+        let room = self.ceiling_bytes().saturating_sub(peak);
+        if self.slack_bytes(want) < want.size && room > peak {
+            size = size.max((want.size / FEWEST_PER_BLOCK).min(room / FEWEST_IN_ROOM));
+        }
         // A workload that leaves many holes too small to free a chunk gets smaller chunks.
         let tolerated = expected / STRANDED_SHARE;
         chunk_size_within(
