@@ -29,7 +29,7 @@ impl Stream {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn alloc_small(&self, class: Class, len: u64) -> Option<u64> {
         let cache = &mut *self.0.cache.lock();
         let block = cache.take(class, len)?;
@@ -43,7 +43,7 @@ impl Stream {
         ))
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn alloc_large(&self, len: u64) -> Option<u64> {
         let timeline = self.timeline();
         let central = &mut *self.shared().central.lock_quickly();
@@ -59,7 +59,7 @@ impl Stream {
     }
 
     /// What is in a cache's table was allocated on its stream.
-    #[inline(never)]
+    #[inline(always)]
     fn free_small(&self, address: u64, passed: bool) -> bool {
         let epoch = self.line().open_epoch();
         let mut cache = self.0.cache.lock();
@@ -81,7 +81,7 @@ impl Stream {
         true
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn free_large(&self, address: u64, passed: bool) -> bool {
         let timeline = self.timeline();
         let mut central = self.shared().central.lock_quickly();

@@ -73,14 +73,17 @@ impl Gauge {
     }
 
     /// The sum of all its falls.
+    #[inline]
     pub fn fallen(&self) -> u64 {
         clamp(self.fallen)
     }
 
+    #[inline]
     fn risen(&self) -> u128 {
         self.fallen + u128::from(self.current())
     }
 
+    #[inline]
     pub fn read(&self) -> Counter {
         Counter {
             current: self.current(),
@@ -126,6 +129,7 @@ impl Gauge {
     }
 }
 
+#[inline]
 fn clamp(sum: u128) -> u64 {
     u64::try_from(sum).unwrap_or(u64::MAX)
 }

@@ -136,13 +136,15 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         };
         let (placement, request) = (&mut self.placement, request.rebuilt());
         let block = match self.budgets.on_handed_out() {
-            None => placement.take(&request, size, tag),
-            Some(budget) => budget.cell().charge_if(
-                size,
-                #[inline(always)]
-                move || placement.take(&request, size, tag),
-            ),
-        }?;
+            None => placement.take(&request, size, tag)?,
+            Some(budget) => (budget.cell())
+                .charge_if(
+                    size,
+                    #[inline(always)]
+                    move || placement.take(&request, size, tag),
+                )?
+                .rebuilt(),
+        };
         self.note_out(request.size(), size, 1, tag);
         Some(block)
     }

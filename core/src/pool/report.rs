@@ -29,6 +29,7 @@ impl PoolStats {
         (self.held_bytes.current).saturating_sub(self.handed_out_bytes.current)
     }
 
+    #[inline]
     fn of(counters: [Counter; 5], given_back_bytes: u64) -> Self {
         let [
             requested_bytes,
@@ -74,10 +75,19 @@ struct Leaks<'p, P: Placement, B: Backend, C: Budgeting>(&'p Pool<P, B, C>);
 
 impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     /// The accounts.
+    #[inline(always)]
     pub fn stats(&self) -> PoolStats {
         let a = &self.accounts;
-        let gauges = [&a.requested, &a.handed_out, &a.blocks, &a.held, &a.regions];
-        PoolStats::of(gauges.map(|gauge| gauge.read()), a.held.fallen())
+        PoolStats::of(
+            [
+                a.requested.read(),
+                a.handed_out.read(),
+                a.blocks.read(),
+                a.held.read(),
+                a.regions.read(),
+            ],
+            a.held.fallen(),
+        )
     }
 
     /// Lowers every peak, those of tags too, to the current value. Open scopes keep theirs.
