@@ -66,10 +66,21 @@ fn usual_chunks_stop_growing_on_a_vast_device() {
 }
 
 #[test]
-fn a_huge_block_has_larger_chunks_but_still_many() {
-    let (_, usual) = grown(Heap::new());
-    assert!((2 * usual..=GIB / 32).contains(&probe(&mut paged(DEVICE), GIB)));
-    assert!(probe(&mut paged(4400 * MIB), 4 * GIB) <= 4400 * MIB / 100);
+fn only_a_huge_block_of_moved_memory_on_a_half_empty_device_has_larger_chunks() {
+    let (mut pool, usual) = grown(Heap::new());
+    assert_eq!(probe(&mut pool, 512 * MIB), usual);
+
+    // It frees blocks a quarter of its size, which live ones keep apart.
+    let moved = |blocks: usize, size: u64| {
+        let mut pool = paged(DEVICE);
+        for block in fenced(&mut pool, &vec![size / 4; blocks], 4 * MIB) {
+            pool.free(block).unwrap();
+        }
+        probe(&mut pool, size)
+    };
+    assert!((2 * usual..=DEVICE / 128).contains(&moved(4, GIB)));
+    assert_eq!(moved(10, GIB), usual);
+    assert!(moved(64, 64 * MIB) <= 8 * MIB);
 }
 
 #[test]
