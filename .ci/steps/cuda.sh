@@ -1,9 +1,14 @@
 #!/bin/bash
-# The CUDA backend beside other CUDA versions, and the GPU pack on the stand-in.
+# The cudarc module beside other CUDA versions, and the GPU pack on the stand-in.
 set -euo pipefail
 
-cargo check -p stowmem-cuda --target-dir target/cuda-versions --features cudarc/cuda-12000
-cargo check -p stowmem-cuda --target-dir target/cuda-versions --features cudarc/cuda-13000
+for version in 12000 13000; do
+  cargo check -p stowmem --target-dir target/cuda-versions --features cudarc,cudarc/cuda-$version
+done
+
+# cudarc's build fails beside an nvcc that it doesn't know, so only its own feature may bring it in.
+crates=$(cargo tree -p stowmem-cli -p stowmem-capi --edges normal --prefix none)
+[[ $crates == *stowmem-cuda* && $crates != *cudarc* ]]
 
 pack=target/gpu-pack
 rm -rf $pack

@@ -7,6 +7,7 @@ cargo build --quiet -p stowmem-capi -p stowmem-standin
 mkdir -p "$out" target/peers
 ln -sf "$built/libstowmem_c.so" "$out"
 ln -sf "$built/deps/libstowmem_standin.so" "$out/libcuda.so"
+ln -sf libcuda.so "$out/libcuda.so.1"
 export LD_LIBRARY_PATH=$out:$root/target/peers/torch/lib STANDIN_DEVICE_BYTES=$((64 << 20))
 unset STOWMEM_CONF STOWMEM_LOG STOWMEM_LOG_LATEST
 

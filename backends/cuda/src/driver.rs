@@ -1,18 +1,26 @@
-//! The driver's entry points, looked up once in the library that cudarc loads.
+//! The driver's entry points, looked up once.
 //!
 //! D1. Results are plain integers and structures are declared here, so nothing
-//!     depends on the CUDA version that cudarc was built for, and a code from a
-//!     newer driver is only a number.
+//!     depends on a toolkit or its version, and a code from a newer driver is
+//!     only a number.
 //! D2. A missing library or symbol is an error, never a panic. A symbol is missed
 //!     only when it is called.
 //! D3. Handles, pointers to device memory and `size_t` are all `u64`: a table is
 //!     never made on a narrower host.
 
-use cudarc::driver::sys;
+use libloading::Library;
 use std::ffi::{CStr, c_char, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 use stowmem_core::backend::TaskFn;
 use stowmem_core::{BackendError, BackendErrorKind, Error};
+
+/// The name that the CUDA runtime loads. A bare `libcuda.so` may be the toolkit's stub.
+const LIBRARY: &str = if cfg!(windows) {
+    "nvcuda.dll"
+} else {
+    "libcuda.so.1"
+};
 
 pub(crate) const OUT_OF_MEMORY: u32 = 2;
 pub(crate) const NOT_READY: u32 = 600;
@@ -94,8 +102,9 @@ impl From<Failure> for Error {
         };
         let kind = match code {
             CAPTURE_IMPLICIT => return Self::Capturing,
-            // Shutting down, a stub or mismatched driver, or a missing or busy device.
-            3 | 4 | 34 | 46 | 100..=102 | 802..=804 => BackendErrorKind::Unavailable,
+            // Shutting down, a stub or mismatched driver, a missing or busy device, or an
+            // MPS server or a fabric that is not ready.
+            3 | 4 | 34 | 46 | 100..=102 | 802..=809 | 919 => BackendErrorKind::Unavailable,
             // Hardware faults, a destroyed context, and kernels that trapped or timed out.
             214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721 | 810 | 911 => {
                 BackendErrorKind::Ruined
@@ -119,12 +128,12 @@ macro_rules! entry_points {
         #[allow(non_snake_case, reason = "the driver's own names")]
         impl Driver {
             /// # Safety
-            /// cudarc can find the library.
-            unsafe fn look_up() -> Self {
-                // SAFETY: the library exists, and cudarc never unloads it. Each type is
-                // that of the symbol in cuda.h, given D3.
+            /// The library is the CUDA driver.
+            unsafe fn look_up(library: Library) -> Self {
+                let library = ManuallyDrop::new(library);
+                // SAFETY: the library is never unloaded. Each type is that of the symbol
+                // in cuda.h, given D3.
                 unsafe {
-                    let library = sys::culib();
                     Self {$($name: {
                         let symbol = concat!(stringify!($name), $(stringify!($version),)? "\0");
                         library.get(symbol.as_bytes()).ok().map(|found| *found)
@@ -219,20 +228,22 @@ impl Driver {
         if usize::BITS != u64::BITS {
             return Err(unavailable("CUDA needs a 64-bit host"));
         }
-        // SAFETY: loading the driver runs only its own initialisers.
-        if TABLE.get().is_none() && !unsafe { sys::is_culib_present() } {
-            return Err(unavailable(
-                "no NVIDIA driver was found (libcuda.so.1, or nvcuda.dll on Windows)",
-            ));
-        }
-        // SAFETY: the library was just found.
-        let driver = TABLE.get_or_init(|| unsafe { Self::look_up() });
+        let driver = TABLE.get().map_or_else(Self::load, Ok)?;
         if driver.cuStreamGetId.is_none() {
             return Err(unavailable("the NVIDIA driver is older than CUDA 12.0"));
         }
         // SAFETY: it may be called at any time, and more than once.
         unsafe { driver.cuInit(0) }?;
         Ok(driver)
+    }
+
+    fn load() -> Result<&'static Self, Error> {
+        // SAFETY: loading the driver runs only its own initialisers.
+        let library = unsafe { Library::new(LIBRARY) }.map_err(|_| {
+            unavailable("no NVIDIA driver was found (libcuda.so.1, or nvcuda.dll on Windows)")
+        })?;
+        // SAFETY: that name is the driver's.
+        Ok(TABLE.get_or_init(|| unsafe { Self::look_up(library) }))
     }
 
     pub(crate) fn device_count(&self) -> Result<usize, Failure> {

@@ -70,8 +70,11 @@ fn a_missing_driver_or_device_is_unavailable() {
         ] {
             assert_eq!(kind(builder.open()), BackendErrorKind::Unavailable);
         }
-        standin.inject(Fault::on("cuInit").code(100));
-        assert_eq!(kind(Cuda::open(0)), BackendErrorKind::Unavailable);
+        // No device, no MPS server, no room in it, and a fabric that is still starting.
+        for code in [100, 805, 808, 919] {
+            standin.inject(Fault::on("cuInit").code(code));
+            assert_eq!(kind(Cuda::open(0)), BackendErrorKind::Unavailable);
+        }
         assert_eq!(standin.live(), Live::default());
     });
 }
