@@ -20,6 +20,7 @@ mod slice;
 pub use slice::{Arg, Memory, Slice};
 
 use crate::cuda::Cuda;
+use crate::device::AnyBackend;
 use crate::sync::Mutex;
 use crate::{Buffer, Device, DeviceBuilder, Error, Plain, RawStream, Request, Stream};
 use cudarc::driver::{CudaContext, CudaStream, DeviceRepr, ValidAsZeroBits};
@@ -57,7 +58,8 @@ impl Pool {
     ///
     /// # Errors
     /// [`Error::Unsupported`] unless the context is its device's primary one, as
-    /// that of `CudaContext::new` is; or as [`DeviceBuilder::build`].
+    /// that of `CudaContext::new` is; [`Error::ForeignHandle`] if `settings` returns
+    /// another builder than it was given; or as [`DeviceBuilder::build`].
     pub fn with_settings(
         context: &Arc<CudaContext>,
         settings: impl FnOnce(DeviceBuilder) -> DeviceBuilder,
@@ -65,8 +67,14 @@ impl Pool {
         if !context.is_primary() {
             return Err(Error::Unsupported("contexts other than the primary one"));
         }
+        let backend: AnyBackend = Arc::new(Cuda::open(context.ordinal())?);
+        let device = settings(DeviceBuilder::new(backend.clone())).build()?;
+        // Any other backend would be handed this context's streams.
+        if !Arc::ptr_eq(&device.shared().backend, &backend) {
+            return Err(Error::ForeignHandle);
+        }
         Ok(Self(Arc::new(Shared {
-            device: settings(Device::builder(Cuda::open(context.ordinal())?)).build()?,
+            device,
             context: context.clone(),
             adopted: Mutex::default(),
         })))
@@ -80,7 +88,8 @@ impl Pool {
     /// stowmem's handle to a cudarc stream, to allocate on with any [`Request`].
     ///
     /// From now on, other streams wait for this one on the device. For a stream
-    /// that the pool was never given, the host waits for the whole device.
+    /// that the pool was never given, the host waits for the whole device. Don't
+    /// capture this one through cudarc: the pool may record an event on it at any time.
     ///
     /// # Errors
     /// [`Error::ForeignHandle`] for another device's stream, or [`Error::Capturing`].

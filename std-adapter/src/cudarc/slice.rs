@@ -1,6 +1,7 @@
 //! Typed memory that implements cudarc's traits, and tells stowmem which streams use it.
 
 use super::{PER_THREAD, Pool, raw};
+use crate::line::Fence;
 use crate::{Buffer, Error, Plain, Stream, View, ViewMut};
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{
@@ -56,8 +57,9 @@ writable!(Buffer, ViewMut<'_>);
 /// Values of `T` in device memory, which go wherever cudarc takes a `DevicePtr` or a
 /// `DevicePtrMut`. Uses on different streams are ordered, and the memory outlives them.
 ///
-/// cudarc's traits can't fail. If a use can't be tracked, because the stream is being
-/// captured or is another device's, the next call on its context returns the error.
+/// A use on another device's stream blocks the host, before and after. cudarc's traits
+/// can't fail, so if a use can't be ordered, as on a stream that is being captured, the
+/// next call on its context returns the error.
 pub struct Slice<T, M = Buffer> {
     memory: M,
     streams: Streams,
@@ -207,14 +209,27 @@ fn bytes_of<T>(range: impl RangeBounds<usize>) -> (Bound<u64>, Bound<u64>) {
     (start, end)
 }
 
-/// Leaves a failure with the stream's context, as cudarc does with its own.
-fn report(stream: &CudaStream, tracked: Result<Arg<'_>, Error>) {
+/// cudarc queues its work whatever we answer, so the host orders a use that wasn't tracked.
+/// If it can't, the failure is left with the stream's context, as cudarc's own are.
+fn guard<'a>(
+    memory: View<'_>,
+    stream: &'a CudaStream,
+    tracked: Result<(), Error>,
+) -> SyncOnDrop<'a> {
+    let (waited, after) = match tracked {
+        // A wait would spoil the capture.
+        Ok(()) | Err(Error::Capturing) => (tracked, SyncOnDrop::Record(None)),
+        Err(_) => (
+            memory.uses.fences().iter().try_for_each(Fence::wait),
+            SyncOnDrop::sync_stream(stream),
+        ),
+    };
     let code = |error| match error {
         Error::Capturing => CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-        Error::ForeignHandle => CUresult::CUDA_ERROR_INVALID_CONTEXT,
         _ => CUresult::CUDA_ERROR_UNKNOWN,
     };
-    (stream.context()).record_err(tracked.map_err(|error| DriverError(code(error))));
+    (stream.context()).record_err(waited.map_err(|error| DriverError(code(error))));
+    after
 }
 
 impl<T, M: Memory> DeviceSlice<T> for Slice<T, M> {
@@ -229,15 +244,17 @@ impl<T, M: Memory> DeviceSlice<T> for Slice<T, M> {
 
 impl<T, M: Memory> DevicePtr<T> for Slice<T, M> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        report(stream, self.reads(stream));
-        (self.memory.whole().address(), SyncOnDrop::Record(None))
+        let tracked = self.reads(stream).map(drop);
+        let memory = self.memory.whole();
+        (memory.address(), guard(memory, stream, tracked))
     }
 }
 
 impl<T, M: Writable> DevicePtrMut<T> for Slice<T, M> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        report(stream, self.writes(stream));
-        (self.memory.whole().address(), SyncOnDrop::Record(None))
+        let tracked = self.writes(stream).map(drop);
+        let memory = self.memory.whole();
+        (memory.address(), guard(memory, stream, tracked))
     }
 }
 

@@ -3,8 +3,8 @@
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, DeviceSlice, DriverError, result};
 use std::sync::Arc;
-use stowmem::{Budget, Error, MIB, Request, View, cudarc::Pool};
-use stowmem_standin::{Live, run};
+use stowmem::{Budget, Device, Error, MIB, Request, View, cuda::Cuda, cudarc::Pool, host::Host};
+use stowmem_standin::{Feature, Live, run};
 
 const BLOCK: usize = 2 * MIB as usize;
 
@@ -95,6 +95,46 @@ fn a_budgeted_buffer_becomes_a_slice_if_it_holds_whole_values() {
         assert_eq!((values.len(), budget.used_bytes()), (2, 256));
         assert!(values.view(..=usize::MAX).is_err() && values.view(3..).is_err());
         assert!(pool.alloc_zeros::<u64>(&first, usize::MAX / 4).is_err());
+    });
+}
+
+#[test]
+fn a_use_on_another_devices_stream_is_ordered_by_the_host() {
+    run(|standin| {
+        standin.withhold(Feature::VirtualMemory);
+        let context = CudaContext::new(0).unwrap();
+        let (pool, here) = (Pool::new(&context).unwrap(), context.new_stream().unwrap());
+        let there = CudaContext::new(1).unwrap().new_stream().unwrap();
+        // The driver lets a peer's stream use the memory, so nothing refuses these calls.
+        Cuda::open(0).unwrap().add_peer(1).unwrap();
+        let mut values = pool.alloc_zeros::<u8>(&here, BLOCK).unwrap();
+        assert!(there.clone_dtoh(&values).unwrap() == vec![0; BLOCK]);
+        there.memcpy_htod(&vec![7; BLOCK], &mut values).unwrap();
+        assert!(here.clone_dtoh(&values).unwrap() == vec![7; BLOCK]);
+        there.memset_zeros(&mut values).unwrap();
+        drop((values, pool));
+        assert_eq!(there.context().check_err(), Ok(()));
+    });
+}
+
+#[test]
+fn settings_cannot_put_another_backend_under_the_pool() {
+    run(|_| {
+        let context = CudaContext::new(0).unwrap();
+        let other_gpu = Device::builder(Cuda::open(1).unwrap());
+        for other in [other_gpu, Device::builder(Host::new())] {
+            let pool = Pool::with_settings(&context, |_| other);
+            assert_eq!(pool.unwrap_err(), Error::ForeignHandle);
+        }
+    });
+}
+
+#[test]
+fn a_slice_may_be_empty() {
+    run(|_| {
+        let (pool, first, _) = rig(1);
+        let values = pool.alloc_zeros::<u32>(&first, 0).unwrap();
+        assert!(first.clone_dtoh(&values).unwrap().is_empty());
     });
 }
 
