@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use stowmem_core::backend::HostAccess;
 use stowmem_core::{Backend, Error, GIB, KIB, MIB, Request};
-use stowmem_host::Host;
+use stowmem_host::{Host, SwapSpace};
 
 type Outcome = Result<(), Error>;
 
@@ -51,6 +51,38 @@ fn released_and_unmapped_memory_goes_back_to_the_system() -> Outcome {
         (host.held_bytes(), host.peak_held_bytes()),
         (0, 2 * SIZE + neighbour.size)
     );
+    Ok(())
+}
+
+#[test]
+fn locked_memory_goes_back_too() -> Outcome {
+    let host = Host::new();
+    let pages = host.pages().unwrap();
+    let (region, _neighbour) = (host.acquire(1.into())?, host.acquire(1.into())?);
+    let (base, chunk) = (pages.reserve(GIB)?, pages.create(2 * MIB)?);
+    let resident = || [region.address, base].map(|address| resident_bytes(address, region.size));
+    unsafe {
+        pages.map(base, chunk)?;
+        for address in [region.address, base] {
+            rustix::mm::mlock(host.pointer(address).as_ptr().cast(), 1).unwrap();
+        }
+        assert_eq!(resident(), [region.size; 2]);
+        host.release(region)?;
+        pages.unmap(base, chunk)?;
+    }
+    assert_eq!(resident(), [0, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_flush_frees_the_pages_that_a_pool_touched_and_keeps_their_bytes() -> Outcome {
+    let space = SwapSpace::create(env!("CARGO_TARGET_TMPDIR"))?;
+    let address = space.acquire(MIB.into())?.address;
+    unsafe { space.pointer(address).write_bytes(7, MIB as usize) };
+    assert_ne!(resident_bytes(address, MIB), 0);
+    space.flush()?;
+    assert_eq!(resident_bytes(address, MIB), 0);
+    assert_eq!(unsafe { space.pointer(address + MIB - 1).read() }, 7);
     Ok(())
 }
 

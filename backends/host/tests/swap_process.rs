@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs, io, thread};
 use stowmem_core::backend::HostAccess;
 use stowmem_core::{Backend, Error, MIB};
-use stowmem_host::{SwapErrorKind, SwapFile, SwapSpace};
+use stowmem_host::{Host, SwapErrorKind, SwapFile, SwapSpace};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 const CHILD_DIR: &str = "STOWMEM_TEST_CHILD_DIR";
@@ -105,6 +105,46 @@ fn a_limit_on_file_size_is_an_error_and_never_sigxfsz() -> Outcome {
             &env::temp_dir(),
         )?),
     }
+}
+
+#[test]
+fn a_space_fits_under_a_limit_on_addresses_and_leaves_some() -> Outcome {
+    let Some(dir) = child_dir() else {
+        let limit = "ulimit -v 1048576";
+        return assert_passes(rerun(Command::new("env"), limit, &env::temp_dir())?);
+    };
+    let space = SwapSpace::create(dir)?;
+    assert_eq!(space.alloc(MIB)?.len(), MIB);
+    Host::new().acquire((400 * MIB).into())?;
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_leaves_its_parents_files_alone() -> Outcome {
+    let Some(dir) = child_dir() else {
+        return assert_passes(rerun(Command::new("env"), "true", &env::temp_dir())?);
+    };
+    let (file, space) = (SwapFile::create(&dir, 4)?, SwapSpace::create(&dir)?);
+    let extent = space.alloc(4)?;
+    let checksum = extent.write_checked(0, b"kept")?;
+    // SAFETY: the only other thread is the harness's, which is waiting for this one.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let refused = [
+            file.write_at(0, b"lost").is_err(),
+            extent.write_checked(0, b"lost").is_err(),
+            space.alloc(4).is_err(),
+        ];
+        drop(extent);
+        // SAFETY: it only ends the process.
+        unsafe { libc::_exit(i32::from(refused != [true; 3])) };
+    }
+    let mut status = -1;
+    // SAFETY: it only writes the status.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    extent.read_checked(0, &mut [0; 4], checksum)?;
+    assert_eq!((status, &*file.get(0, 4)?), (0, &[0; 4][..]));
+    Ok(())
 }
 
 #[test]

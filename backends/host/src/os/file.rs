@@ -21,7 +21,10 @@ pub(crate) fn create_scratch(dir: &Path) -> io::Result<File> {
 /// Doesn't wait for a writer if the path is a pipe.
 pub(crate) fn open_read_only(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-    Ok(fs::open(path, flags, Mode::empty())?.into())
+    let file = retry_on_intr(|| fs::open(path, flags, Mode::empty()))?;
+    // open(2) warns that reads of a regular file may come to honour the flag.
+    fs::fcntl_setfl(&file, OFlags::empty())?;
+    Ok(file.into())
 }
 
 /// A path to an open file that has no name.
@@ -49,9 +52,29 @@ pub(crate) fn secure(file: &File, offset: u64, len: u64) -> io::Result<()> {
     {
         return Err(Errno::NOSPC.into());
     }
-    Ok(retry_on_intr(|| {
+    Ok(despite_signals(offset, len, |offset, len| {
         fs::fallocate(file, FallocateFlags::empty(), offset, len)
     })?)
+}
+
+/// Covers a range with calls that get shorter while they are interrupted. tmpfs undoes
+/// an interrupted `fallocate`, so under a profiler's timer a long one would never end.
+fn despite_signals(
+    offset: u64,
+    len: u64,
+    mut call: impl FnMut(u64, u64) -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    const LEAST_STEP: u64 = 64 << 10;
+    let (mut done, mut step) = (0, len);
+    while done < len {
+        step = step.min(len - done);
+        match call(offset + done, step) {
+            Ok(()) => done += step,
+            Err(Errno::INTR) => step = (step / 2).max(LEAST_STEP),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 /// Gives a range's disk space back, and drops its unwritten pages.
@@ -99,4 +122,25 @@ pub(crate) fn prefetch(file: &File, offset: u64, len: u64) -> io::Result<()> {
 /// Drops the file's clean pages from the page cache.
 pub(crate) fn drop_cache(file: &File) -> io::Result<()> {
     Ok(fs::fadvise(file, 0, None, Advice::DontNeed)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn space_is_secured_though_every_long_call_is_interrupted() {
+        let (start, len) = (4096, (100 << 20) + 1);
+        let (mut secured_to, mut interruptions) = (start, 0);
+        let result = despite_signals(start, len, |offset, len| {
+            assert!(offset == secured_to && interruptions < 20);
+            if len > 1 << 20 {
+                interruptions += 1;
+                return Err(Errno::INTR);
+            }
+            secured_to += len;
+            Ok(())
+        });
+        assert_eq!((result, secured_to), (Ok(()), start + len));
+    }
 }

@@ -89,6 +89,36 @@ impl Mapping {
         })
     }
 
+    /// A shared mapping of `most` bytes or, where addresses are scarce, of no more than
+    /// half of those that are left. It is never shorter than `least`.
+    pub(crate) fn window(file: &File, least: u64, most: u64) -> io::Result<Self> {
+        let map = |len: u64| {
+            let len = len.max(least).next_multiple_of(page_size());
+            Self::of_file(file, 0, len, true)
+        };
+        let mut len = most;
+        loop {
+            match map(len) {
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && len > least => len /= 2,
+                Ok(longest) if len < most => {
+                    drop(longest);
+                    return map(len / 2);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Lets go of the pages that were touched, since the page cache keeps any that are mapped.
+    ///
+    /// # Safety
+    /// This is a [`Mapping::window`].
+    pub(crate) unsafe fn detach_pages(&self) {
+        // SAFETY: a shared mapping's bytes are the file's, so none changes. If some
+        // pages are locked it refuses, and they merely stay.
+        let _ = unsafe { mm::madvise(self.raw(), self.len, Advice::LinuxDontNeed) };
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.address as u64
     }
@@ -115,13 +145,16 @@ impl Drop for Mapping {
 /// # Safety
 /// The range is whole pages of a [`Mapping::lazy`], and nothing uses them.
 pub(crate) unsafe fn decommit(address: u64, len: u64) -> Result<(), Error> {
+    let (start, len) = (pointer(address).as_ptr().cast(), len as usize);
+    // The plain advice is refused for locked pages. Before Linux 5.18, their lock has to go.
     // SAFETY: the caller's promise.
     unsafe {
-        mm::madvise(
-            pointer(address).as_ptr().cast(),
-            len as usize,
-            Advice::LinuxDontNeed,
-        )
+        mm::madvise(start, len, Advice::LinuxDontNeed)
+            .or_else(|_| mm::madvise(start, len, Advice::LinuxDontneedLocked))
+            .or_else(|_| {
+                mm::munlock(start, len)?;
+                mm::madvise(start, len, Advice::LinuxDontNeed)
+            })
     }
     .map_err(|errno| failure("madvise", &errno.into()))
 }

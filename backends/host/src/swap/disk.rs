@@ -2,15 +2,18 @@
 //!
 //! D1. No call uses the file's position, so any threads may share it.
 //! D2. Callers check ranges first, with [`Disk::check`].
+//! D3. Only the process that opened the file changes it. A forked child shares the
+//!     file, but has its own copy of the record of what is in use.
 
 use super::{FileBytes, SwapError, SwapErrorKind};
 use crate::lock;
 use crate::os::{self, Mapping};
 use std::fs::File;
-use std::io;
 use std::mem::MaybeUninit;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::{io, process};
+use stowmem_core::Error;
 
 /// A piece stays in the processor's cache between its checksum and its copy.
 const PIECE_BYTES: usize = 256 << 10;
@@ -59,6 +62,7 @@ pub(super) struct Disk {
     /// What errors name.
     pub(super) path: Arc<Path>,
     hook: Mutex<Option<Arc<Hook>>>,
+    opener: u32,
 }
 
 impl Disk {
@@ -73,6 +77,7 @@ impl Disk {
             file,
             path,
             hook: Mutex::default(),
+            opener: process::id(),
         })
     }
 
@@ -85,6 +90,11 @@ impl Disk {
         let _old = lock(&self.hook).replace(hook);
     }
 
+    /// Whether this process may change the file (D3).
+    pub(super) fn is_ours(&self) -> bool {
+        process::id() == self.opener
+    }
+
     pub(super) fn error(&self, kind: SwapErrorKind, call: IoCall) -> SwapError {
         SwapError::new(kind, call.name(), &self.path)
     }
@@ -94,6 +104,10 @@ impl Disk {
         call: IoCall,
         run: impl FnOnce(&File) -> io::Result<T>,
     ) -> Result<T, SwapError> {
+        if matches!(call, IoCall::Secure | IoCall::Write) && !self.is_ours() {
+            let error = Error::InvalidArgument("a forked process may not change its parent's file");
+            return Err(self.error(SwapErrorKind::Refused(error), call));
+        }
         let hook = lock(&self.hook).clone();
         hook.map_or(Ok(()), |hook| hook(call))
             .and_then(|()| run(&self.file))
@@ -168,8 +182,7 @@ impl Disk {
         checksum: Checksum,
     ) -> Result<(), SwapError> {
         if out.len() != checksum.len {
-            let error =
-                stowmem_core::Error::InvalidArgument("the checksum is of another number of bytes");
+            let error = Error::InvalidArgument("the checksum is of another number of bytes");
             return Err(self.error(SwapErrorKind::Refused(error), IoCall::Read));
         }
         let mut crc = crc32fast::Hasher::new();

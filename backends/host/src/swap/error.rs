@@ -12,7 +12,7 @@ use stowmem_core::{BackendError, BackendErrorKind, Error};
 pub enum SwapErrorKind {
     /// The disk, the user's quota or the process's limit on file size has no room.
     DiskFull,
-    /// A [`SwapSpace`](super::SwapSpace) refused the request: it is unsound, or over the capacity.
+    /// The request is unsound, or over a [`SwapSpace`](super::SwapSpace)'s capacity.
     Refused(Error),
     /// The range does not lie in the file or extent.
     #[non_exhaustive]

@@ -190,7 +190,8 @@ impl SwapFile {
             .prefetch(offset, len)
     }
 
-    /// Waits until all writes are on the disk, and frees the page cache's copy.
+    /// Waits until all writes are on the disk, and frees the page cache's copy of what
+    /// is not mapped.
     pub fn flush(&self) -> Result<(), SwapError> {
         self.0.disk.flush()
     }

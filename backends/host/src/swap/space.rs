@@ -73,12 +73,12 @@ impl SwapSpace {
             .chain(os::file::disk_size(&disk.file))
             .min();
         let len = most.unwrap_or(u64::MAX).saturating_mul(SPREAD);
-        let len = len
-            .clamp(LEAST_WINDOW, MOST_WINDOW)
-            .next_multiple_of(os::page_size());
-        let window = disk.attempt(IoCall::Map, |file| Mapping::of_file(file, 0, len, true))?;
+        let len = len.min(MOST_WINDOW);
+        let window = disk.attempt(IoCall::Map, |file| Mapping::window(file, LEAST_WINDOW, len))?;
         let mut ledger = Ledger::default();
-        ledger.free.give(window.address()..window.address() + len);
+        ledger
+            .free
+            .give(window.address()..window.address() + window.len());
         Ok(Self(Arc::new(Shared {
             disk,
             window,
@@ -114,6 +114,8 @@ impl SwapSpace {
 
     /// Waits until all writes are on the disk, and frees the page cache's copy.
     pub fn flush(&self) -> Result<(), SwapError> {
+        // SAFETY: it was made as a window.
+        unsafe { self.0.window.detach_pages() };
         self.0.disk.flush()
     }
 
@@ -167,7 +169,10 @@ impl SwapSpace {
             ledger,
             ..
         } = &*self.0;
-        let _ = os::file::punch(&disk.file, self.offset_of(region.address), region.size);
+        let is_ours = disk.is_ours();
+        if is_ours {
+            let _ = os::file::punch(&disk.file, self.offset_of(region.address), region.size);
+        }
         let mut ledger = lock(ledger);
         ledger.held -= region.size;
         let free = ledger
@@ -175,7 +180,8 @@ impl SwapSpace {
             .give(region.address..region.address + region.size);
         let end = self.offset_of(free.start);
         // Under the lock, so that nobody takes a range beyond the new end meanwhile.
-        if self.offset_of(free.end) == window.len()
+        if is_ours
+            && self.offset_of(free.end) == window.len()
             && disk.file.metadata().is_ok_and(|file| file.len() > end)
         {
             let _ = disk.file.set_len(end);
