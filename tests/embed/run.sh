@@ -66,6 +66,14 @@ test_rmm() {
   # shellcheck disable=SC2086
   "${cxx[@]}" -DNDEBUG $rmm "$tests/rmm_per_thread.cpp" -o "$out/rmm_per_thread" "${link[@]}"
   "$out/rmm_per_thread"
+
+  local newer=$PWD/rmm-26.10
+  [ -d "$newer" ] || python3 -m pip install --quiet --no-deps --only-binary :all: --target "$newer" \
+    librmm-cu12==26.10.0 rapids-logger==0.3.0
+  "${cxx[@]}" -std=c++20 -isystem "$newer/librmm/include" -isystem "$newer/librmm/include/rapids" \
+    -isystem "$newer/rapids_logger/include" "$tests/rmm_by_concept.cpp" -o "$out/rmm_by_concept" \
+    -L"$newer/librmm/lib64" -lrmm -Wl,-rpath-link,"$newer/rapids_logger/lib64" "${link[@]}"
+  LD_LIBRARY_PATH+=:$newer/librmm/lib64:$newer/rapids_logger/lib64 "$out/rmm_by_concept"
 }
 
 test_torch() {
