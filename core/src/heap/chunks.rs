@@ -18,6 +18,8 @@ use core::ops::Range;
 /// About how many chunks a full heap has, and the largest that this rule makes.
 const CHUNKS_PER_HEAP: u64 = 1024;
 const LARGEST_USUAL_CHUNK: u64 = 64 * MIB;
+/// About how many a vast block has, which bounds the time that any one request takes.
+const MOST_PER_BLOCK: u64 = 1024;
 /// A huge block that is made of moved memory may have larger chunks, as long as it
 /// has this many, and the room above the live peak would hold this many.
 const FEWEST_PER_BLOCK: u64 = 8;
@@ -64,7 +66,8 @@ impl<S: Storage> Ladder<'_, S> {
         let expected = self
             .ceiling_bytes()
             .min(heap_bytes.saturating_mul(GROWTH_GUESS));
-        let mut size = (expected / CHUNKS_PER_HEAP).min(LARGEST_USUAL_CHUNK);
+        let largest = LARGEST_USUAL_CHUNK.max(want.size / MOST_PER_BLOCK);
+        let mut size = (expected / CHUNKS_PER_HEAP).min(largest);
         // Moves recur at every step of a workload, where growth is paid for once.
         let peak = self.live_peak_bytes(want);
         let room = self.ceiling_bytes().saturating_sub(peak);

@@ -66,6 +66,13 @@ fn usual_chunks_stop_growing_on_a_vast_device() {
 }
 
 #[test]
+fn a_vast_block_has_about_a_thousand_chunks() {
+    let mut pool = paged(65536 * GIB);
+    let block = pool.alloc(1024 * GIB).unwrap();
+    assert!((256..=4096).contains(&pool.backend().chunks(span(&block)).len()));
+}
+
+#[test]
 fn only_a_huge_block_of_moved_memory_on_a_half_empty_device_has_larger_chunks() {
     let (mut pool, usual) = grown(Heap::new());
     assert_eq!(probe(&mut pool, 512 * MIB), usual);
