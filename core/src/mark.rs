@@ -98,6 +98,9 @@ impl core::fmt::Debug for Mark {
 ///
 /// `()` is the progress of a program with no queued work: only idle marks are
 /// finished.
+///
+/// A pool believes the answers, as it does the mark of a free. So `unsafe` code that
+/// queues work on a pool's blocks must trust whoever can call that pool.
 pub trait Progress {
     /// Whether the work is known to have ended. Must not block, and must not go
     /// back from true to false.

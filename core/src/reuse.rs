@@ -102,15 +102,28 @@ pub(crate) fn keeps_marks(backend: &dyn Backend) -> bool {
 }
 
 /// Gives a region back if the backend can take it with `mark`, and says whether it did.
+///
+/// `forget` takes the region out of the placement. It also runs if the call unwinds: a refund
+/// runs wakers, here or in a parent pool, and by then the region is gone.
 pub(crate) fn try_release(
     supply: &mut dyn Supply,
     region: Region,
     mark: Mark,
+    forget: impl FnOnce(),
 ) -> Result<bool, Error> {
+    struct OnDrop<F: FnOnce()>(Option<F>);
+    impl<F: FnOnce()> Drop for OnDrop<F> {
+        fn drop(&mut self) {
+            self.0.take().into_iter().for_each(|call| call());
+        }
+    }
+
     if !mark.is_idle() && !keeps_marks(supply.backend()) {
         return Ok(false);
     }
-    supply.release(Region { mark, ..region }).map(|()| true)
+    let mut forget = OnDrop(Some(forget));
+    let released = supply.release(Region { mark, ..region });
+    released.inspect_err(|_| forget.0 = None).map(|()| true)
 }
 
 /// Gives a region back as its pool is dropped. `mark` covers its work, if one can.

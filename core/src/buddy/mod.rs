@@ -180,9 +180,9 @@ impl<S: Storage> Buddy<S> {
             if supply.held_bytes() > target_bytes
                 && self.is_empty(area)
                 && let Some(mark) = Mark::join_all(self.area_marks(area))
-                && try_release(supply, self.tree.areas[area].region, mark)?
             {
-                self.tree.remove_area(area);
+                let region = self.tree.areas[area].region;
+                try_release(supply, region, mark, || self.tree.remove_area(area))?;
             }
         }
         Ok(())

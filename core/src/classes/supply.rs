@@ -19,8 +19,8 @@ impl<S: Storage> SizeClasses<S> {
         let Some(&entry) = self.entries.get(id as usize) else {
             return Ok(false);
         };
-        let released = try_release(supply, entry.region(), entry.stamp.mark().settled(progress))?;
-        if released {
+        let mark = entry.stamp.mark().settled(progress);
+        try_release(supply, entry.region(), mark, || {
             self.uncache(link, id);
             self.entries[id as usize] = Entry {
                 stamp: Stamp::UNUSED,
@@ -28,8 +28,7 @@ impl<S: Storage> SizeClasses<S> {
                 ..entry
             };
             self.unused = id;
-        }
-        Ok(released)
+        })
     }
 
     /// Gives back all that it can, until at most `keep_bytes` are cached.

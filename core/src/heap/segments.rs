@@ -80,10 +80,11 @@ impl<S: Storage> Ladder<'_, S> {
             let range = self.heap.ranges[index];
             if let Some(region) = range.segment
                 && let Some(mark) = self.parting_mark(range)
-                && try_release(self.supply, region, mark)?
             {
-                self.heap.layout.remove_range(range.fence);
-                self.heap.ranges.remove_at(index);
+                try_release(self.supply, region, mark, || {
+                    self.heap.layout.remove_range(range.fence);
+                    self.heap.ranges.remove_at(index);
+                })?;
             }
         }
         Ok(())

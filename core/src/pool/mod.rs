@@ -49,7 +49,8 @@ type Identity = (Owner, u64);
 ///
 /// Dropping it gives all its memory back, handed out or not. If freed blocks
 /// still carry marks and the backend has streams, it waits for the device first,
-/// unless the backend is a pool that can take the marks over.
+/// unless the backend is a pool that can take the marks over. If that wait fails,
+/// the memory is leaked.
 pub struct Pool<P: Placement, B: Backend, C: Budgeting = ()> {
     placement: P,
     accounts: Accounts,
@@ -392,9 +393,11 @@ pub(crate) fn dismantle(placement: &mut impl Placement, supply: &mut dyn Supply)
             BlockState::Live { .. } => live = true,
         });
         let passes_on = keeps_marks(supply.backend()) && !live;
-        if !work.is_some_and(|work| work.is_idle() || passes_on) {
-            // A device that can't be waited for runs nothing more.
-            let _ = streams.sync_device();
+        // A ruined device runs nothing more. After any other failure the work may yet run.
+        if !work.is_some_and(|work| work.is_idle() || passes_on)
+            && streams.sync_device().is_err_and(|error| !error.is_ruin())
+        {
+            return;
         }
     }
     placement.release_all(supply);

@@ -63,12 +63,10 @@ impl<S: Storage> Stack<S> {
         else {
             return Ok(false);
         };
-        let released = try_release(supply, region, mark)?;
-        if released {
+        try_release(supply, region, mark, || {
             self.owned = None;
             self.set_range(0, 0);
-        }
-        Ok(released)
+        })
     }
 
     /// Serves a request from the region, waiting for other timelines if it must. `None` if it is too full.

@@ -21,5 +21,6 @@ mod reshaping;
 mod rig;
 mod segments;
 mod stack;
+mod unwinding;
 mod values;
 mod waiting;
