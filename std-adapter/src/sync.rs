@@ -91,6 +91,7 @@ impl Turns {
 ///
 /// One who waits for a budget that has this lock is woken only once the thread that made
 /// room has left every such lock, and every lock of a device. So a waker may allocate and free.
+/// If it panics, that ends only the waker.
 #[derive(Debug)]
 pub struct StdLock(Mutex<()>);
 

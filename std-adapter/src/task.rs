@@ -42,6 +42,16 @@ impl Panics {
     }
 }
 
+/// Runs the user's code, and says whether it returned. A panic goes no further.
+pub(crate) fn contain(call: impl FnOnce()) -> bool {
+    let Err(payload) = catch_unwind(AssertUnwindSafe(call)) else {
+        return true;
+    };
+    // The payload's own drop may panic.
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
+    false
+}
+
 struct Task<F> {
     work: F,
     panics: Panics,
@@ -54,10 +64,8 @@ impl<F: FnOnce()> Task<F> {
         // SAFETY: the caller's promise.
         let Self { work, panics } = *unsafe { Box::from_raw(task.cast::<Self>()) };
         let outer = IN_TASK.with(|inside| inside.replace(true));
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(work)) {
+        if !contain(work) {
             panics.0.store(true, Ordering::Relaxed);
-            // The payload's own drop may panic.
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
         }
         IN_TASK.with(|inside| inside.set(outer));
     }

@@ -4,8 +4,10 @@
 //!
 //! H1. Whoever can make room in a budget under one of our locks or claims holds a [`Hush`].
 //! H2. A waker runs on the thread that made room, when that drops its last `Hush`.
+//! H3. A waker's panic ends only that waker, so it interrupts no free and strands no other waiter.
 
 use crate::sync::thread_local;
+use crate::task::contain;
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -37,14 +39,19 @@ pub(crate) fn wake(waker: Waker) {
     if count(|hushes| if hushes == 0 { 0 } else { hushes | DUE }) != 0 {
         let _ = HELD_BACK.try_with(|held| held.borrow_mut().extend(waker.take()));
     }
-    waker.into_iter().for_each(Waker::wake);
+    waker.into_iter().for_each(wake_now);
+}
+
+/// H3. The panic hook has reported a panic by the time that it is caught.
+fn wake_now(waker: Waker) {
+    contain(|| waker.wake());
 }
 
 #[cold]
 fn wake_all() {
     count(|_| 0);
     let held = HELD_BACK.try_with(RefCell::take).unwrap_or_default();
-    held.into_iter().for_each(Waker::wake);
+    held.into_iter().for_each(wake_now);
 }
 
 /// Holds back this thread's wakers until it is dropped. It can't leave the thread.

@@ -4,7 +4,7 @@
 //!     or freed, under it.
 //! K2. Its marks are on the device's timelines, so the core's rules for reuse apply.
 
-use super::parent::{Answers, Ledger, Parent};
+use super::parent::{Answers, Cut, Ledger, Parent};
 use crate::deferred::{Deferred, DeferredBlocks};
 use crate::line::Fence;
 use crate::request::Flags;
@@ -97,7 +97,7 @@ impl<P: Placement> Child<P> {
         drop(state);
         for (buffer, mark) in released {
             let fence = self.device.shared().central.lock().lines.fence(mark);
-            buffer.free_after(vec![fence]);
+            Cut::into_inner(buffer).free_after(vec![fence]);
         }
         outcome
     }
@@ -220,7 +220,7 @@ impl<P: Placement> Drop for Child<P> {
         let (held, mut fences) = (take(&mut state.ledger().held), state.unfinished());
         fences.extend(self.device.fences_from(0));
         for buffer in held.into_values() {
-            buffer.free_after(fences.clone());
+            Cut::into_inner(buffer).free_after(fences.clone());
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::cache::GRANULE;
 use crate::{Backend, Buffer, Error};
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 use stowmem_core::backend::{Capabilities, Region};
 use stowmem_core::{Mark, Request};
 
@@ -17,14 +18,18 @@ pub(super) type Shape = (u64, u64);
 /// What the device said to the shapes that one call has needed so far.
 pub(super) type Answers = Vec<(Shape, Result<Buffer, Error>)>;
 
+/// A buffer that pieces were cut from. Its own uses say nothing of their work, so a panic
+/// that passes it must leak it.
+pub(super) type Cut = ManuallyDrop<Buffer>;
+
 #[derive(Default)]
 pub(super) struct Ledger {
     pub answers: Answers,
     /// What was asked for, and has no answer.
     pub wanted: Option<Shape>,
-    pub held: HashMap<u64, Buffer>,
+    pub held: HashMap<u64, Cut>,
     /// To be freed after these marks, once the lock is released.
-    pub released: Vec<(Buffer, Mark)>,
+    pub released: Vec<(Cut, Mark)>,
 }
 
 #[derive(Default)]
@@ -45,7 +50,7 @@ unsafe impl Backend for Parent {
         let buffer = ledger.answers.swap_remove(at).1?;
         let mut region = Region::new(buffer.address(), buffer.len());
         region.mark = buffer.uses.home.line().mark();
-        ledger.held.insert(region.address, buffer);
+        ledger.held.insert(region.address, Cut::new(buffer));
         Ok(region)
     }
 

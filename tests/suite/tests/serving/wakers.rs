@@ -1,4 +1,4 @@
-//! A waker may call whatever made room for it. Each of these would otherwise deadlock.
+//! A waker is the user's code: it may call whatever made room for it, or panic.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -102,4 +102,18 @@ fn a_waker_may_pin_the_buffer_whose_eviction_made_room() {
         assert_eq!(other.tier(), Some(Tier::Host));
     };
     wakes(&budget, MIB, pin, || buffer.move_to(Tier::Host).unwrap());
+}
+
+#[test]
+fn a_waker_that_panics_harms_neither_the_free_nor_the_other_waiters() {
+    let budget = Budget::new("tenant", 2 * MIB).unwrap();
+    let stream = Device::new(Sim::new()).unwrap().new_stream().unwrap();
+    let buffer = stream.alloc(Request::new(2 * MIB).budget(&budget)).unwrap();
+    let panics = Inline(|| panic!("a waker's own bug"), AtomicU32::new(0));
+    let (waker, first) = (
+        Waker::from(Arc::new(panics)),
+        pin!(budget.reserve_async(MIB)),
+    );
+    assert!(first.poll(&mut Context::from_waker(&waker)).is_pending());
+    wakes(&budget, MIB, || (), || drop(buffer));
 }

@@ -1,7 +1,10 @@
 //! Scratch stacks and size classes on a device.
 
-use crate::{ends, on_sim};
-use stowmem::{Budget, ClassPool, Error, KIB, MIB, Request, ScratchStack};
+use crate::{ends, on_sim, streams_of};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use stowmem::backend::Streams;
+use stowmem::sim::Sim;
+use stowmem::{Budget, ClassPool, Device, Error, KIB, MIB, Request, ScratchStack};
 
 #[test]
 fn a_stack_takes_frees_in_any_order_and_overflows_under_its_budget() {
@@ -79,4 +82,32 @@ fn an_idle_limit_bounds_what_classes_keep() {
         assert_eq!(device.stats().held_bytes, 0);
         assert!(ClassPool::builder(device).per_doubling(3).build().is_err());
     });
+}
+
+#[test]
+fn a_panic_while_a_pool_gives_memory_back_frees_none_under_work() {
+    /// Keeps a stream alive, and is dropped with the last buffer that was allocated on it.
+    struct Owner;
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            assert!(std::thread::panicking(), "an owner's own bug");
+        }
+    }
+
+    let sim = Sim::builder().capacity(2 * MIB).build().unwrap();
+    let device = Device::new(sim.clone()).unwrap();
+    let [a, b] = streams_of(&device);
+    let pool = ClassPool::builder(&device).build().unwrap();
+    let pieces = [(); 2].map(|()| {
+        let adopted = unsafe { device.adopt_stream(sim.create_stream(0).unwrap(), Owner) };
+        let piece = pool.alloc(&adopted.unwrap(), MIB).unwrap();
+        sim.work(b.raw(), b.reads(&piece).unwrap(), MIB);
+        piece
+    });
+    drop(pieces);
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(pool))).is_err());
+
+    let next = a.alloc(MIB).unwrap();
+    sim.work(a.raw(), next.address(), MIB);
+    sim.assert_no_violations();
 }
