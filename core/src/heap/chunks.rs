@@ -18,8 +18,9 @@ use core::ops::Range;
 /// About how many chunks a full heap has, and the largest that this rule makes.
 const CHUNKS_PER_HEAP: u64 = 1024;
 const LARGEST_USUAL_CHUNK: u64 = 64 * MIB;
-/// About how many a vast block has, which bounds the time that any one request takes.
-const MOST_PER_BLOCK: u64 = 1024;
+/// A block larger than this has a fixed number, which bounds the time that one request takes.
+const VAST_BLOCK: u64 = CHUNKS_PER_HEAP * LARGEST_USUAL_CHUNK;
+const CHUNKS_PER_VAST_BLOCK: u64 = 128;
 /// A huge block that is made of moved memory may have larger chunks, as long as it
 /// has this many, and the room above the live peak would hold this many.
 const FEWEST_PER_BLOCK: u64 = 8;
@@ -66,8 +67,10 @@ impl<S: Storage> Ladder<'_, S> {
         let expected = self
             .ceiling_bytes()
             .min(heap_bytes.saturating_mul(GROWTH_GUESS));
-        let largest = LARGEST_USUAL_CHUNK.max(want.size / MOST_PER_BLOCK);
-        let mut size = (expected / CHUNKS_PER_HEAP).min(largest);
+        let mut size = (expected / CHUNKS_PER_HEAP).min(LARGEST_USUAL_CHUNK);
+        if want.size > VAST_BLOCK {
+            size = want.size / CHUNKS_PER_VAST_BLOCK;
+        }
         // Moves recur at every step of a workload, where growth is paid for once.
         let peak = self.live_peak_bytes(want);
         let room = self.ceiling_bytes().saturating_sub(peak);

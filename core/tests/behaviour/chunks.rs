@@ -66,10 +66,10 @@ fn usual_chunks_stop_growing_on_a_vast_device() {
 }
 
 #[test]
-fn a_vast_block_has_about_a_thousand_chunks() {
+fn a_vast_block_has_about_a_hundred_chunks() {
     let mut pool = paged(65536 * GIB);
     let block = pool.alloc(1024 * GIB).unwrap();
-    assert!((256..=4096).contains(&pool.backend().chunks(span(&block)).len()));
+    assert!((64..=256).contains(&pool.backend().chunks(span(&block)).len()));
 }
 
 #[test]
