@@ -17,7 +17,9 @@ pub(crate) type Parked = AddressMap<Buffer>;
 
 impl Buffer {
     /// Gives up the buffer for its address. The memory, its charge and its device
-    /// stay until [`Device::buffer_from_raw`] or [`Stream::free_raw`]. An empty buffer gives 0.
+    /// stay until [`Device::buffer_from_raw`] or [`Stream::free_raw`].
+    ///
+    /// An empty buffer gives 0, so raw addresses don't suit a backend whose memory starts there.
     pub fn into_raw(self) -> u64 {
         let (address, home) = (self.address(), self.uses.home.clone());
         if !self.is_empty() {

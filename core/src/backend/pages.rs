@@ -56,7 +56,7 @@ pub unsafe trait Pages {
     /// is mapped. The chunk is mapped nowhere else.
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error>;
 
-    /// Takes a chunk from behind `address`. This does not wait for work.
+    /// Takes a chunk from behind `address`. This need not wait for work.
     ///
     /// # Safety
     /// The chunk is mapped there, and all use through these addresses has ended.

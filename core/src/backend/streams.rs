@@ -128,7 +128,7 @@ pub unsafe trait Streams {
 ///
 /// The methods need live handles, as those of [`Streams`] do. While a stream is
 /// captured, neither it nor the device may be queried or synchronised, and it
-/// may not wait for an event from outside the capture.
+/// may not wait for an event from outside the capture. Calls on one graph must not overlap.
 ///
 /// # Safety
 /// Captured work doesn't run until it is launched, and then runs in the order of
