@@ -82,6 +82,37 @@ fn router<S: Storage>() -> Router<SizeClasses<S>, Heap<S>> {
     Router::new(8 * KIB, exact(), heap())
 }
 
+/// Grows, makes holes, asks for more than a hole, and trims, while every backend call
+/// from the `call`th on fails. Says whether one did.
+fn survives_an_outage<P: Placement>(placement: P, pages: bool, call: u64) -> bool {
+    let sim = sim(pages);
+    let mut pool = Pool::new(placement, &sim);
+    sim.inject(Fault::nth(call).from_then_on());
+    let mut live = Vec::new();
+    for sizes in [[4, 192, 192, 192], [4, 320, 64, 320]] {
+        live.extend(sizes.iter().flat_map(|size| pool.alloc(size * KIB)));
+        for block in live.extract_if(.., |block| block.size() > 128 * KIB) {
+            pool.free(block).unwrap();
+        }
+    }
+    let _ = pool.trim(0);
+    let struck = sim.clear_faults();
+
+    pool.check().unwrap();
+    assert_eq!(pool.stats().held_bytes.current, sim.held_bytes());
+    for block in live {
+        assert!(sim.is_backed(block.address(), block.size()));
+        pool.free(block).unwrap();
+    }
+    let next = pool.alloc(192 * KIB).unwrap();
+    pool.free(next).unwrap();
+    pool.trim(0).unwrap();
+    assert_eq!(sim.held_bytes(), 0);
+    drop(pool);
+    sim.assert_clean();
+    struck
+}
+
 macro_rules! suite {
     ($($placement:ident: $check:path, $window:expr;)*) => {$(
         mod $placement {
@@ -153,6 +184,14 @@ macro_rules! suite {
                         assert!(call > 1, "no fault was exercised");
                         break;
                     }
+                }
+            }
+
+            #[test]
+            fn loses_nothing_when_the_backend_fails_from_any_call_on() {
+                for pages in [false, true] {
+                    let calls = (0..).find(|&call| !survives_an_outage($placement::<$storage>(), pages, call));
+                    assert!(calls > Some(0), "no fault was exercised");
                 }
             }
         }

@@ -150,12 +150,15 @@ fn any_call_on_the_file_may_fail() {
 fn any_driver_call_may_fail() {
     stowmem_standin::run(|standin| {
         standin.set_lag(std::time::Duration::ZERO);
-        sweep(&[STEPS[1], STEPS[8]], |step, call, failures| {
-            let builder = Device::builder(stowmem::cuda::Cuda::open(0).unwrap());
-            let scene = Scene::new(builder, &space(), 2 * M);
-            standin.inject(stowmem_standin::Fault::any().after(call));
-            scene.survives(step, || standin.clear_faults() > 0, failures)
-        });
+        for lasting in [false, true] {
+            sweep(&[STEPS[1], STEPS[8]], |step, call, failures| {
+                let builder = Device::builder(stowmem::cuda::Cuda::open(0).unwrap());
+                let scene = Scene::new(builder, &space(), 2 * M);
+                let fault = stowmem_standin::Fault::any().after(call);
+                standin.inject(if lasting { fault.lasting() } else { fault });
+                scene.survives(step, || standin.clear_faults() > 0, failures)
+            });
+        }
     });
 }
 
