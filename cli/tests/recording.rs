@@ -23,6 +23,39 @@ fn changes(trace: &Trace) -> Vec<i64> {
     trace.ops().map(change).collect()
 }
 
+/// Users keep such files, so this one must never be changed.
+#[test]
+fn a_recording_by_version_0_1_opens_whole() {
+    let trace = read(Path::new("tests/stored/recording-0.1.csv"));
+    assert_eq!(
+        changes(&trace),
+        [
+            4 << 20,
+            100,
+            -4 << 20,
+            5 << 20,
+            -5 << 20,
+            4 << 20,
+            -100,
+            -4 << 20
+        ]
+    );
+    let marks = trace.incidents.iter();
+    let marks = marks.map(|it| (it.kind, it.at, it.capacity, &*trace.labels[it.label].name));
+    let marks = Vec::from_iter(marks);
+    let weights = "weights, \"layer\" 1";
+    assert_eq!(marks[0], (IncidentKind::Spill, 2, None, weights));
+    let (kind, at, capacity, _) = marks[1];
+    assert_eq!(
+        (kind, at, capacity),
+        (IncidentKind::Failure, 4, Some(8 * MIB))
+    );
+    assert_eq!(marks[2..], [(IncidentKind::Restore, 6, None, weights)]);
+    assert_eq!(&*trace.labels[trace.blocks[1].label].name, "=SUM(A1)");
+    assert_eq!(trace.recorded_peak_reserved(), Some(8 * MIB));
+    assert_eq!(trace.notes, [""; 0]);
+}
+
 #[test]
 fn every_way_to_allocate_and_free_is_recorded_once() {
     let folder = tempfile::tempdir().unwrap();
