@@ -130,7 +130,7 @@ fn the_figures_never_count_a_buffer_beside_the_one_that_took_its_place() {
                 let dropper = spawn(move || drop(old));
                 let _ = new.pin(stream);
                 dropper.join().unwrap();
-                assert_eq!(device.spill_stats().device.peak_held_bytes, LEN);
+                assert_eq!(device.spill_stats().device.peak_stored_bytes, LEN);
             },
         );
     });
