@@ -7,6 +7,7 @@ use crate::line::Fence;
 use crate::lines::{Credit, Lines};
 use crate::raw_table::RawTable;
 use crate::sparse::Leaving;
+use crate::staging::Stranded;
 use crate::stream::Stream;
 use crate::sync::{QuickGuard, QuickMutex, StdLock};
 use crate::wakers::Hushed;
@@ -31,6 +32,7 @@ pub(crate) struct Central {
     pub raw: RawTable<4096>,
     pub deferred: DeferredBlocks,
     pub leaving: Leaving,
+    pub stranded: Stranded,
     pub scopes: crate::measure::Scopes,
 }
 
@@ -44,6 +46,7 @@ impl CentralLock {
             raw: RawTable::default(),
             deferred: DeferredBlocks::default(),
             leaving: Leaving::default(),
+            stranded: Stranded::default(),
             scopes: Default::default(),
         }))
     }
@@ -120,6 +123,7 @@ impl Central {
     /// Frees the deferred blocks that one mark now covers.
     pub fn reap(&mut self) {
         self.reap_chunks();
+        (self.stranded).free(|fence| fence.line.has_finished(fence.epoch));
         let blocks = self.deferred.reap(&mut self.lines);
         self.put_all(blocks);
     }
@@ -208,6 +212,7 @@ impl Drop for Central {
         }
         // Memory that work may still be using is better leaked than given back.
         if idle {
+            self.stranded.free(|_| true);
             self.leaving.give_back_all(&mut self.pool);
             // A pool that is dropped with marked blocks waits for the whole device, which
             // other programs' work and captures share.

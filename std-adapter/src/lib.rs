@@ -50,6 +50,7 @@ mod reshape;
 mod shortage;
 mod sparse;
 mod spill;
+mod staging;
 mod stats;
 mod stream;
 mod subpool;

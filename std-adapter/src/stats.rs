@@ -38,7 +38,7 @@ pub struct DeviceStats {
     pub allocations: u64,
     /// All the bytes ever given back to the backend.
     pub given_back_bytes: u64,
-    /// The host memory that the pool's tables occupy.
+    /// The host memory that the pool's tables occupy, and that of failed copies which may yet run.
     pub bookkeeping_bytes: u64,
 }
 
@@ -97,7 +97,7 @@ impl Device {
             peak_held_bytes: pool.held_bytes.peak,
             allocations: pool.blocks.total + over_caches(|cache| cache.hits),
             given_back_bytes: pool.given_back_bytes,
-            bookkeeping_bytes: central.pool.bookkeeping_bytes() as u64,
+            bookkeeping_bytes: (central.pool.bookkeeping_bytes() + central.stranded.bytes()) as u64,
         }
     }
 

@@ -7,7 +7,6 @@ use crate::request::Flags;
 use crate::uses::Uses;
 use crate::view::Span;
 use crate::{Error, MIB, Plain, Stream, View, ViewMut};
-use std::mem::ManuallyDrop;
 use std::ops::RangeBounds;
 use stowmem_core::Mark;
 use stowmem_core::backend::Copies;
@@ -202,8 +201,8 @@ impl Stream {
         for piece in from.chunks(STAGING_BYTES) {
             let len = piece.len() as u64;
             // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
-            self.staged(piece.to_vec(), |copies, staging| unsafe {
-                copies.upload(self.raw(), address, staging, len)
+            self.staged(piece.to_vec(), |staging| unsafe {
+                self.copies()?.upload(self.raw(), address, staging, len)
             })?;
             address += len;
         }
@@ -235,26 +234,12 @@ impl Stream {
         for piece in to.chunks_mut(STAGING_BYTES) {
             let len = piece.len() as u64;
             // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
-            let download = |copies: &dyn Copies, staging| unsafe {
-                copies.download(self.raw(), staging, address, len)
-            };
+            let download =
+                |staging| unsafe { self.copies()?.download(self.raw(), staging, address, len) };
             piece.copy_from_slice(&self.staged(vec![0; piece.len()], download)?);
             address += len;
         }
         Ok(())
-    }
-
-    /// Queues a copy to or from `staging`, and waits for it. If the wait fails the
-    /// copy may yet run, which is why it never touches the caller's own memory.
-    fn staged(
-        &self,
-        mut staging: Vec<u8>,
-        copy: impl FnOnce(&dyn Copies, *mut u8) -> Result<(), Error>,
-    ) -> Result<Vec<u8>, Error> {
-        copy(self.copies()?, staging.as_mut_ptr())?;
-        let staging = ManuallyDrop::new(staging);
-        self.wait_until_idle()?;
-        Ok(ManuallyDrop::into_inner(staging))
     }
 
     fn copies(&self) -> Result<&dyn Copies, Error> {

@@ -4,7 +4,7 @@ use crate::{ends, finish, on_sim, streams_of};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use stowmem::core::backend::Streams;
-use stowmem::sim::{Fault, Sim};
+use stowmem::sim::{Call, Fault, Sim};
 use stowmem::{
     Budget, Device, Error, EventKind, KIB, MIB, Request, ScratchStack, Shortage, Stream,
 };
@@ -110,6 +110,21 @@ fn a_handler_may_wait_for_a_thread_that_allocates_and_is_asked_a_bounded_number_
     assert_eq!(asked.load(Ordering::Relaxed), 2 * Shortage::MAX_ATTEMPTS);
     drop(full);
     finish(&sim, device);
+}
+
+#[test]
+fn a_copy_whose_wait_fails_keeps_its_staging_until_it_has_run() {
+    on_sim(4 * MIB, |sim, device, a, _| {
+        let (mut buffer, mut bytes) = (a.alloc(MIB).unwrap(), vec![7_u8; MIB as usize]);
+        let before = device.stats().bookkeeping_bytes;
+        sim.inject(Fault::nth(0).of(Call::SyncStream).from_then_on());
+        a.upload(&mut buffer, &bytes).unwrap_err();
+        a.download(&mut bytes, &buffer).unwrap_err();
+        sim.clear_faults();
+        assert_eq!(device.stats().bookkeeping_bytes, before + 2 * MIB);
+        assert_eq!(ends(&a, &buffer), [7; 2]);
+        assert_eq!(device.stats().bookkeeping_bytes, before);
+    });
 }
 
 #[test]
