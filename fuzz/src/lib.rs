@@ -18,6 +18,12 @@ extern "C" fn report() {
     }
 }
 
+/// LeakSanitizer can't see glibc's list of destructors in a stream's thread that is just ending.
+#[unsafe(no_mangle)]
+extern "C" fn __lsan_default_suppressions() -> *const std::ffi::c_char {
+    c"leak:__cxa_thread_atexit_impl".as_ptr()
+}
+
 /// Writes the target's seeds into the directory `STOWMEM_FUZZ_SEEDS`, if that is set.
 pub fn start(target: &Target) {
     atexit(report);
