@@ -7,10 +7,11 @@
 
 use super::Heap;
 use super::ladder::Ladder;
+use super::layout::Tenant;
 use super::node::{Id, Zone};
 use super::search::Want;
 use crate::backend::Chunk;
-use crate::{Error, MIB, Storage, Timeline};
+use crate::{Block, Error, MIB, Storage, Timeline};
 use core::ops::Range;
 
 // The constants were tuned on the reference traces: see docs/performance.md.
@@ -222,23 +223,45 @@ impl<S: Storage> Heap<S> {
         (mapping.end().saturating_sub(edge) >= self.fine_bytes).then_some(mapping)
     }
 
-    /// Whether the fast path's choice calls for [`Ladder::refine`]. Asked only when memory is tight.
+    /// The bytes of the chunks that lie wholly in `span`, which is backed.
+    fn movable_bytes(&self, span: Range<u64>) -> u64 {
+        match &self.mappings[self.mapping_from(span.start)..self.mapping_from(span.end)] {
+            [] => 0,
+            chunks @ [.., last] if last.end() <= span.end => last.end() - chunks[0].address,
+            chunks @ [.., last] => last.address - chunks[0].address,
+        }
+    }
+
+    /// The fast path while memory is tight. It takes the end of its hole that leaves more
+    /// chunks free to move, and declines where [`Ladder::refine`] is called for.
     #[cold]
     #[inline(never)]
-    pub(super) fn would_strand(&self, zone: Zone, timeline: Timeline, size: u64) -> bool {
-        let Some(hole) = self
-            .layout
-            .peek(zone, timeline, size)
-            .map(|id| self.layout.node(id))
-        else {
-            return false;
-        };
-        let within_hole = |mapping: super::Mapping| {
-            mapping.address >= hole.address && mapping.end() <= hole.end()
-        };
-        hole.size - size >= self.fine_bytes
-            && self
-                .stranded_by(hole.address + size)
-                .is_some_and(within_hole)
+    pub(super) fn take_tightly(
+        &mut self,
+        zone: Zone,
+        timeline: Timeline,
+        size: u64,
+        tenant: Tenant,
+    ) -> Option<Block> {
+        let id = self.layout.peek(zone, timeline, size)?;
+        let hole = *self.layout.node(id);
+        if hole.size - size >= self.fine_bytes {
+            let (above, below) = (
+                hole.address + size..hole.end(),
+                hole.address..hole.end() - size,
+            );
+            let stranded = self.stranded_by(above.start);
+            if stranded.is_some_and(|it| it.address >= hole.address && it.end() <= hole.end()) {
+                return None;
+            }
+            let start = below.end;
+            if self.movable_bytes(below) > self.movable_bytes(above)
+                && self.layout.secure_nodes(1).is_ok()
+            {
+                let slot = self.layout.links().isolate(id, start, hole.end());
+                return Some(self.layout.hand_out(slot, tenant));
+            }
+        }
+        self.layout.take(zone, timeline, size, tenant)
     }
 }

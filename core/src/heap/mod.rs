@@ -180,15 +180,16 @@ impl<S: Storage> Place for Heap<S> {
     #[inline(always)]
     fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
         let (zone, timeline) = (self.zone_for(request, size), request.timeline());
-        if request.alignment() > self.layout.granule()
-            || (self.fine_bytes > 0 && self.would_strand(zone, timeline, size))
-        {
+        if request.alignment() > self.layout.granule() {
             return None;
         }
         let tenant = Tenant {
             requested_bytes: request.size(),
             tag,
         };
+        if self.fine_bytes > 0 {
+            return self.take_tightly(zone, timeline, size, tenant);
+        }
         self.layout.take(zone, timeline, size, tenant)
     }
 

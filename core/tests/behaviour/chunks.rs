@@ -3,7 +3,7 @@
 use crate::paged::{FULL, PAGE, Paged, Spy, fenced, paged, span, vacate};
 use crate::rig::{A, B, Done, on};
 use std::ops::Range;
-use stowmem_core::internal::PoolInternals;
+use stowmem_core::internal::{HeapTuning, PoolInternals};
 use stowmem_core::{Backend, Error, GIB, Heap, KIB, MIB, Mark, Pool, Request};
 use stowmem_sim::{Call, Fault};
 
@@ -297,4 +297,21 @@ fn a_driver_error_is_not_taken_for_a_full_device() {
     let (mut pool, usual) = grown(Heap::new());
     pool.backend().sim.inject(Fault::nth(0).of(Call::Create));
     assert!(matches!(pool.alloc(usual), Err(Error::Backend(_))));
+}
+
+#[test]
+fn near_the_ceiling_a_block_takes_the_end_of_its_hole_that_leaves_more_chunks_free() {
+    for (ballast, kept_chunks) in [(MIB, 2), (2800 * MIB, 1)] {
+        let (mut pool, usual) = grown(Heap::new().small_below(0));
+        pool.scoped(8 * usual, |_, _| ()).unwrap();
+        let [hole, _fence] = [8 * usual - PAGE, PAGE].map(|size| pool.alloc(size).unwrap());
+        let _most = [ballast, 64 * MIB].map(|size| pool.alloc(size).unwrap());
+        let hole = vacate(&mut pool, hole);
+
+        // The hole's last chunk is kept by the fence anyway.
+        let _block = pool.alloc(usual - PAGE).unwrap();
+        pool.check().unwrap();
+        pool.trim(0).unwrap();
+        assert_eq!(pool.backend().chunks(hole).len(), kept_chunks);
+    }
 }
