@@ -7,11 +7,10 @@
 
 use super::Heap;
 use super::ladder::Ladder;
-use super::layout::Tenant;
 use super::node::{Id, Zone};
 use super::search::Want;
 use crate::backend::Chunk;
-use crate::{Block, Error, MIB, Storage, Timeline};
+use crate::{Error, MIB, Storage, Timeline};
 use core::ops::Range;
 
 // The constants were tuned on the reference traces: see docs/performance.md.
@@ -232,36 +231,34 @@ impl<S: Storage> Heap<S> {
         }
     }
 
-    /// The fast path while memory is tight. It takes the end of its hole that leaves more
-    /// chunks free to move, and declines where [`Ladder::refine`] is called for.
+    /// While memory is tight, steers the fast path to the end of its hole that leaves more
+    /// chunks free to move, or gives `false` if its choice calls for [`Ladder::refine`].
+    /// After `true` the caller must take the block, since the hole may be in two parts.
+    ///
+    /// It returns no block itself, which would keep the fast path's out of registers.
     #[cold]
     #[inline(never)]
-    pub(super) fn take_tightly(
-        &mut self,
-        zone: Zone,
-        timeline: Timeline,
-        size: u64,
-        tenant: Tenant,
-    ) -> Option<Block> {
-        let id = self.layout.peek(zone, timeline, size)?;
+    pub(super) fn prepare_hole(&mut self, zone: Zone, timeline: Timeline, size: u64) -> bool {
+        let Some(id) = self.layout.peek(zone, timeline, size) else {
+            return true;
+        };
         let hole = *self.layout.node(id);
-        if hole.size - size >= self.fine_bytes {
-            let (above, below) = (
-                hole.address + size..hole.end(),
-                hole.address..hole.end() - size,
-            );
-            let stranded = self.stranded_by(above.start);
-            if stranded.is_some_and(|it| it.address >= hole.address && it.end() <= hole.end()) {
-                return None;
-            }
-            let start = below.end;
-            if self.movable_bytes(below) > self.movable_bytes(above)
-                && self.layout.secure_nodes(1).is_ok()
-            {
-                let slot = self.layout.links().isolate(id, start, hole.end());
-                return Some(self.layout.hand_out(slot, tenant));
-            }
+        if hole.size - size < self.fine_bytes {
+            return true;
         }
-        self.layout.take(zone, timeline, size, tenant)
+        let (low_end, high_start) = (hole.address + size, hole.end() - size);
+        let stranded = self.stranded_by(low_end);
+        if stranded.is_some_and(|it| it.address >= hole.address && it.end() <= hole.end()) {
+            return false;
+        }
+        if self.movable_bytes(hole.address..high_start) > self.movable_bytes(low_end..hole.end())
+            && self.layout.secure_nodes(1).is_ok()
+        {
+            // An exact fit at the head of its bin is the fast path's first choice.
+            let mut links = self.layout.links();
+            let top = links.isolate(id, high_start, hole.end());
+            links.list(top);
+        }
+        true
     }
 }

@@ -180,16 +180,15 @@ impl<S: Storage> Place for Heap<S> {
     #[inline(always)]
     fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
         let (zone, timeline) = (self.zone_for(request, size), request.timeline());
-        if request.alignment() > self.layout.granule() {
+        if request.alignment() > self.layout.granule()
+            || (self.fine_bytes > 0 && !self.prepare_hole(zone, timeline, size))
+        {
             return None;
         }
         let tenant = Tenant {
             requested_bytes: request.size(),
             tag,
         };
-        if self.fine_bytes > 0 {
-            return self.take_tightly(zone, timeline, size, tenant);
-        }
         self.layout.take(zone, timeline, size, tenant)
     }
 
