@@ -4,12 +4,15 @@
 //!     or not the call succeeds.
 
 use crate::driver::{Driver, Failure, RELAXED, output};
+use crate::leftovers::Resource;
+use std::sync::Mutex;
 
 pub(crate) struct Context {
     pub(crate) driver: &'static Driver,
     pub(crate) ordinal: i32,
     pub(crate) device: i32,
     pub(crate) handle: u64,
+    pub(crate) leftovers: Mutex<Vec<Resource>>,
 }
 
 impl Context {
@@ -23,6 +26,7 @@ impl Context {
             ordinal,
             device,
             handle,
+            leftovers: Mutex::default(),
         })
     }
 

@@ -210,6 +210,7 @@ fn choose_supply(context: &Context, source: Option<Source>) -> Result<Supply, Er
 
 impl Drop for Device {
     fn drop(&mut self) {
+        self.context.offer_leftovers();
         if let Supply::Async { stream } = self.supply {
             // SAFETY: the stream is this device's alone. Nothing can be done on failure.
             let _ = self

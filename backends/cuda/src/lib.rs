@@ -19,6 +19,7 @@ mod context;
 mod copies;
 mod device;
 mod driver;
+mod leftovers;
 mod memory;
 mod pages;
 mod peers;

@@ -7,6 +7,7 @@
 use crate::Cuda;
 use crate::device::Supply;
 use crate::driver::{Driver, Failure, OUT_OF_MEMORY, output};
+use crate::leftovers::Resource;
 use stowmem_core::backend::{Copies, Graphs, Pages, Region, Streams};
 use stowmem_core::{Backend, Error, Request};
 
@@ -19,15 +20,14 @@ pub(crate) fn aligned_region(
     size: u64,
     align: u64,
     allocate: impl Fn(u64) -> Result<u64, Error>,
-    free: impl Fn(u64) -> Result<(), Error>,
+    undo: impl Fn(u64),
 ) -> Result<Region, Error> {
     let padded = size.checked_add(align).ok_or(Error::SizeOverflow {
         requested_bytes: size,
     })?;
     let mut base = allocate(size)?;
     if !base.is_multiple_of(align) {
-        // Nobody else could free it later, so one refusal is not the end.
-        free(base).or_else(|_| free(base))?;
+        undo(base);
         base = allocate(padded)?;
     }
     let mut region = Region::new(base.next_multiple_of(align), size);
@@ -48,6 +48,7 @@ impl Cuda {
                 capacity_bytes: self.0.capacity_bytes,
             });
         }
+        self.0.context.offer_leftovers();
         (self.0.context.relaxed(call)).map_err(|failure| self.explain(failure, size))
     }
 
@@ -69,26 +70,18 @@ impl Cuda {
                 return output(|base| cu.cuMemAlloc(base, size));
             };
             let base = output(|base| cu.cuMemAllocAsync(base, size, stream))?;
-            cu.cuStreamSynchronize(stream).inspect_err(|_| {
-                let _ = cu.cuMemFreeAsync(base, stream);
-            })?;
+            cu.cuStreamSynchronize(stream)
+                .inspect_err(|_| self.0.context.undo(self.allocation(base)))?;
             Ok(base)
         })
     }
 
-    /// # Safety
-    /// `base` came from `allocate`, is idle, and is not used again.
-    unsafe fn free(&self, base: u64) -> Result<(), Error> {
-        // SAFETY: the caller's promise, and the stream lives as long as `self`.
-        Ok(self.0.context.relaxed(|cu| unsafe {
-            let Supply::Async { stream } = self.0.supply else {
-                return cu.cuMemFree(base);
-            };
-            cu.cuMemFreeAsync(base, stream)?;
-            // The pool gives memory back at a wait. The free stands even if this fails.
-            let _ = cu.cuStreamSynchronize(stream);
-            Ok(())
-        })?)
+    /// What `allocate` gave as `base`.
+    fn allocation(&self, base: u64) -> Resource {
+        match self.0.supply {
+            Supply::Async { stream } => Resource::Pooled { base, stream },
+            _ => Resource::Plain { base },
+        }
     }
 }
 
@@ -101,13 +94,13 @@ unsafe impl Backend for Cuda {
             request.alignment(),
             |size| self.allocate(size),
             // SAFETY: it is given only what was just allocated.
-            |base| unsafe { self.free(base) },
+            |base| unsafe { self.0.context.undo(self.allocation(base)) },
         )
     }
 
     unsafe fn release(&self, region: Region) -> Result<(), Error> {
         // SAFETY: the caller's promise, and M1.
-        unsafe { self.free(region.token[0]) }
+        Ok(unsafe { self.0.context.give_back(self.allocation(region.token[0])) }?)
     }
 
     fn capacity(&self) -> Option<u64> {

@@ -5,6 +5,7 @@
 use crate::Cuda;
 use crate::device::Supply;
 use crate::driver::{Properties, output};
+use crate::leftovers::Resource;
 use stowmem_core::Error;
 use stowmem_core::backend::{Chunk, Pages};
 
@@ -41,6 +42,7 @@ unsafe impl Pages for Cuda {
     }
 
     unsafe fn unreserve(&self, address: u64, size: u64) -> Result<(), Error> {
+        self.0.context.check_no_stray_mapping()?;
         // SAFETY: the caller's promise.
         Ok((self.0.context).relaxed(|cu| unsafe { cu.cuMemAddressFree(address, size) })?)
     }
@@ -56,30 +58,30 @@ unsafe impl Pages for Cuda {
     }
 
     unsafe fn destroy(&self, chunk: Chunk) -> Result<(), Error> {
+        self.0.context.check_no_stray_mapping()?;
         // SAFETY: the caller's promise.
         Ok((self.0.context).relaxed(|cu| unsafe { cu.cuMemRelease(chunk.handle) })?)
     }
 
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
         let mut sharing = self.sharing();
-        let access = &sharing.access;
+        let (context, access, size) = (&self.0.context, &sharing.access, chunk.size);
+        context.check_no_stray_mapping()?;
         // Page tables take device memory too, so this can run short.
         // SAFETY: the caller's promise. Nobody has used a mapping that is undone.
-        self.taking(chunk.size, |cu| unsafe {
-            cu.cuMemMap(address, chunk.size, 0, chunk.handle, 0)?;
-            cu.cuMemSetAccess(address, chunk.size, access.as_ptr(), access.len())
-                .inspect_err(|_| {
-                    let _ = cu.cuMemUnmap(address, chunk.size);
-                })
+        self.taking(size, |cu| unsafe {
+            cu.cuMemMap(address, size, 0, chunk.handle, 0)?;
+            cu.cuMemSetAccess(address, size, access.as_ptr(), access.len())
+                .inspect_err(|_| context.undo(Resource::Mapping { address, size }))
         })?;
-        sharing.mappings.insert(address, chunk.size);
+        sharing.mappings.insert(address, size);
         Ok(())
     }
 
     unsafe fn unmap(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
-        let mut sharing = self.sharing();
+        let (mut sharing, size) = (self.sharing(), chunk.size);
         // SAFETY: the caller's promise.
-        (self.0.context).relaxed(|cu| unsafe { cu.cuMemUnmap(address, chunk.size) })?;
+        unsafe { (self.0.context).give_back(Resource::Mapping { address, size }) }?;
         sharing.mappings.remove(&address);
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use crate::context::Context;
 use crate::driver::{Driver, OUT_OF_MEMORY, output};
+use crate::leftovers::Resource;
 use crate::memory::aligned_region;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -22,6 +23,7 @@ impl Pinned {
                 capacity_bytes: isize::MAX as u64,
             });
         }
+        self.0.offer_leftovers();
         // SAFETY: it only writes its output.
         let pin = |cu: &Driver| output(|base| unsafe { cu.cuMemHostAlloc(base, size, PORTABLE) });
         match self.0.relaxed(pin) {
@@ -31,13 +33,6 @@ impl Pinned {
             }),
             result => Ok(result?),
         }
-    }
-
-    /// # Safety
-    /// `base` came from `allocate`, is idle, and is not used again.
-    unsafe fn free(&self, base: u64) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
-        Ok(self.0.relaxed(|cu| unsafe { cu.cuMemFreeHost(base) })?)
     }
 }
 
@@ -50,13 +45,14 @@ unsafe impl Backend for Pinned {
             request.alignment(),
             |size| self.allocate(size),
             // SAFETY: it is given only what was just allocated.
-            |base| unsafe { self.free(base) },
+            |base| unsafe { self.0.undo(Resource::Pinned { base }) },
         )
     }
 
     unsafe fn release(&self, region: Region) -> Result<(), Error> {
+        let [base, _] = region.token;
         // SAFETY: the caller's promise, and the token is the allocation's base.
-        unsafe { self.free(region.token[0]) }
+        Ok(unsafe { self.0.give_back(Resource::Pinned { base }) }?)
     }
 
     fn granule(&self) -> u64 {

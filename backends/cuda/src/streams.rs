@@ -8,6 +8,7 @@
 use crate::Cuda;
 use crate::context::Context;
 use crate::driver::{Driver, Failure, NOT_READY, RELAXED, output};
+use crate::leftovers::Resource;
 use std::ffi::c_void;
 use std::time::Duration;
 use stowmem_core::Error;
@@ -179,9 +180,9 @@ unsafe impl Graphs for Cuda {
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph, Error> {
         // SAFETY: the caller promises a live handle. An instance outlives its template.
         let ready = self.0.context.relaxed(|cu| unsafe {
-            let template = output(|graph| cu.cuStreamEndCapture(stream.0, graph))?;
-            let ready = output(|ready| cu.cuGraphInstantiateWithFlags(ready, template, 0));
-            let _ = cu.cuGraphDestroy(template);
+            let graph = output(|graph| cu.cuStreamEndCapture(stream.0, graph))?;
+            let ready = output(|ready| cu.cuGraphInstantiateWithFlags(ready, graph, 0));
+            self.0.context.undo(Resource::Template { graph });
             ready
         })?;
         Ok(RawGraph(ready))

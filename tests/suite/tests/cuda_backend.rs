@@ -7,6 +7,7 @@
 )]
 
 use cudarc::driver::sys::{self as cu, CUstreamCaptureMode};
+use std::cell::Cell;
 use std::ptr::null_mut;
 use stowmem_core::backend::{Copies, EventKind, Graphs, Pages, RawStream, StreamStatus, Streams};
 use stowmem_core::{Backend, BackendErrorKind, Error, GIB, MIB, Request};
@@ -322,6 +323,93 @@ fn a_failure_of_any_driver_call_leaks_nothing() {
                 }
             }
         }
+    });
+}
+
+/// Calls that take several of the driver's must undo the first when a later one fails,
+/// and the driver may refuse that too.
+#[test]
+fn a_call_that_could_not_be_undone_leaves_nothing_once_the_driver_recovers() {
+    /// Runs its call under the fault, and ends that.
+    type Trial<'a> = &'a dyn Fn(&dyn Fn() -> Result<(), Error>) -> Result<(), Error>;
+    type Case = fn(&Cuda, Trial);
+    fn acquire(backend: &dyn Backend, trial: Trial) {
+        // The stand-in's first answer is not aligned so.
+        let (request, region) = (Request::new(300).align(256 * MIB), Cell::new(None));
+        let call = || backend.acquire(request).map(|it| region.set(Some(it)));
+        trial(&call).or_else(|_| call()).unwrap();
+        unsafe { backend.release(region.get().unwrap()) }.unwrap();
+    }
+    fn map(cuda: &Cuda, trial: Trial, tries_again: bool) {
+        let (address, chunk) = (cuda.reserve(PAGE).unwrap(), cuda.create(PAGE).unwrap());
+        let call = || unsafe { cuda.map(address, chunk) };
+        if trial(&call).is_ok() || (tries_again && call() == Ok(())) {
+            unsafe { cuda.unmap(address, chunk) }.unwrap();
+        }
+        unsafe { cuda.unreserve(address, PAGE) }.unwrap();
+        unsafe { cuda.destroy(chunk) }.unwrap();
+    }
+    fn capture(cuda: &Cuda, trial: Trial) {
+        let (stream, graph) = (cuda.create_stream(0).unwrap(), Cell::new(None));
+        unsafe { cuda.begin_capture(stream) }.unwrap();
+        let call = || unsafe { cuda.end_capture(stream) }.map(|it| graph.set(Some(it)));
+        let is_capturing = || unsafe { cuda.stream_status(stream) } == Ok(StreamStatus::Capturing);
+        if trial(&call).is_err() && is_capturing() {
+            call().unwrap();
+        }
+        if let Some(graph) = graph.get() {
+            unsafe { cuda.destroy_graph(graph) }.unwrap();
+        }
+        unsafe { cuda.destroy_stream(stream) }.unwrap();
+    }
+    let cases: [(Source, Case); 6] = [
+        (Source::Virtual, |cuda, trial| map(cuda, trial, true)),
+        (Source::Virtual, |cuda, trial| map(cuda, trial, false)),
+        (Source::Plain, |cuda, trial| acquire(cuda, trial)),
+        (Source::Async, |cuda, trial| acquire(cuda, trial)),
+        (Source::Plain, |cuda, trial| {
+            acquire(cuda.host_memory().unwrap(), trial);
+        }),
+        (Source::Plain, capture),
+    ];
+    run(|standin| {
+        for (index, (source, case)) in cases.into_iter().enumerate() {
+            let calls = (0..).find(|&spared| {
+                let cuda = Cuda::builder(0).source(source).open().unwrap();
+                let strikes = Cell::new(0);
+                case(&cuda, &|call| {
+                    standin.inject(Fault::any().after(spared).lasting());
+                    let outcome = call();
+                    strikes.set(standin.clear_faults());
+                    outcome
+                });
+                drop(cuda);
+                assert_eq!(standin.live(), Live::default(), "case {index}, {spared}");
+                strikes.get() == 0
+            });
+            assert!(calls > Some(1), "case {index} had nothing to undo");
+        }
+    });
+}
+
+#[test]
+fn a_chunk_stays_held_while_a_failed_mapping_keeps_its_memory() {
+    run(|standin| unsafe {
+        let cuda = Cuda::open(0).unwrap();
+        let (address, chunk) = (cuda.reserve(PAGE).unwrap(), cuda.create(PAGE).unwrap());
+        standin.inject(Fault::on("cuMemSetAccess"));
+        standin.inject(Fault::on("cuMemUnmap").lasting());
+        cuda.map(address, chunk).unwrap_err();
+        for refusal in [
+            cuda.map(address, chunk),
+            cuda.destroy(chunk),
+            cuda.unreserve(address, PAGE),
+        ] {
+            assert!(refusal.unwrap_err().to_string().starts_with("cuMemUnmap"));
+        }
+        standin.clear_faults();
+        cuda.destroy(chunk).unwrap();
+        assert_eq!(standin.held_bytes(0), 0);
     });
 }
 
