@@ -151,7 +151,7 @@ fn any_driver_call_may_fail() {
     stowmem_standin::run(|standin| {
         standin.set_lag(std::time::Duration::ZERO);
         for lasting in [false, true] {
-            sweep(&[STEPS[1], STEPS[8]], |step, call, failures| {
+            sweep(&[STEPS[0], STEPS[1], STEPS[8]], |step, call, failures| {
                 let builder = Device::builder(stowmem::cuda::Cuda::open(0).unwrap());
                 let scene = Scene::new(builder, &space(), 2 * M);
                 let fault = stowmem_standin::Fault::any().after(call);
