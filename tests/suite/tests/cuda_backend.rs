@@ -343,7 +343,11 @@ fn a_call_that_could_not_be_undone_leaves_nothing_once_the_driver_recovers() {
     fn map(cuda: &Cuda, trial: Trial, tries_again: bool) {
         let (address, chunk) = (cuda.reserve(PAGE).unwrap(), cuda.create(PAGE).unwrap());
         let call = || unsafe { cuda.map(address, chunk) };
-        if trial(&call).is_ok() || (tries_again && call() == Ok(())) {
+        let failed = trial(&call).is_err();
+        if failed && tries_again {
+            call().unwrap();
+        }
+        if !failed || tries_again {
             unsafe { cuda.unmap(address, chunk) }.unwrap();
         }
         unsafe { cuda.unreserve(address, PAGE) }.unwrap();
