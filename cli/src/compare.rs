@@ -4,10 +4,10 @@ use crate::{
     progress::Progress,
     replay::{Allocator, Fault, Outcome, Replay},
     text,
-    trace::Trace,
     verdict::{Retrial, Verdict},
 };
 use serde_json::{Value, json};
+use stowmem_trace::Trace;
 
 /// How many failures are replayed to see whether stowmem would have fitted them.
 const RETRIALS: usize = 3;

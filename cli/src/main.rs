@@ -6,7 +6,6 @@ mod progress;
 mod replay;
 mod report;
 mod text;
-mod trace;
 mod verdict;
 
 fn main() -> std::process::ExitCode {

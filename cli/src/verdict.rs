@@ -1,10 +1,8 @@
 //! Why a recorded allocation failed: too many bytes, or only fragmentation.
 
-use crate::{
-    text::bytes,
-    trace::{Incident, Trace},
-};
+use crate::text::bytes;
 use serde_json::{Value, json};
+use stowmem_trace::{Incident, Trace};
 
 /// What a failure came down to.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! The `stowmem` command, run as a user runs it.
 
+#[path = "../../trace/tests/common/mod.rs"]
 mod common;
 
 use common::{HEADER, LOG, entry, segment, snapshot, zstd};

@@ -4,12 +4,7 @@ mod args;
 mod replay;
 
 use crate::{
-    compare::Comparison,
-    progress::Progress,
-    replay::Replay,
-    report, text,
-    trace::{Format, ReadError, Trace},
-    verdict::Verdict,
+    compare::Comparison, progress::Progress, replay::Replay, report, text, verdict::Verdict,
 };
 use args::{Args, Capacity, Task};
 use serde_json::{Value, json};
@@ -20,6 +15,7 @@ use std::{
     path::Path,
     process::ExitCode,
 };
+use stowmem_trace::{ReadError, Trace};
 
 const DID_NOT_FIT: u8 = 1;
 const FAILED: u8 = 2;
@@ -212,10 +208,7 @@ impl Job {
         let trace = &self.trace;
         json!({
             "trace": self.name,
-            "format": match trace.format {
-                Format::RmmLog => "rmm_log",
-                Format::Snapshot => "pytorch_snapshot",
-            },
+            "format": trace.format.name(),
             "device": trace.device,
             "ops": trace.events.len(),
             "streams": trace.streams,

@@ -7,14 +7,11 @@
 mod stamps;
 mod subjects;
 
-use crate::{
-    progress::Progress,
-    text,
-    trace::{Incident, Op, Trace},
-};
+use crate::{progress::Progress, text};
 use stamps::Stamps;
 use std::fmt;
 use stowmem::{Backend, Error};
+use stowmem_trace::{Incident, Op, Trace};
 use subjects::Subject;
 
 /// The size of a simulated device that was given none.

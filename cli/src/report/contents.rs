@@ -1,9 +1,9 @@
 //! What the blocks are: who owns those live at a moment, and their sizes and lifetimes.
 
 use super::{Life, names::Names};
-use crate::trace::{Block, Trace};
 use serde_json::{Value, json};
 use std::{cmp::Reverse, collections::BTreeMap};
+use stowmem_trace::{Block, Trace};
 
 const MAX_GROUPS: usize = 200;
 

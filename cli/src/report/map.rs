@@ -1,9 +1,9 @@
 //! The address map: each block as a rectangle of addresses and events.
 
 use super::{Life, names::Names};
-use crate::trace::Trace;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
+use stowmem_trace::Trace;
 
 /// Past this many, the blocks that cover the least of the map are left out.
 const MAX_BLOCKS: usize = 80_000;

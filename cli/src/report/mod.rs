@@ -13,10 +13,10 @@ mod timeline;
 use crate::{
     progress::Progress,
     replay::{Fault, Replay},
-    trace::{Action, Trace},
 };
 use names::Names;
 use serde_json::Value;
+use stowmem_trace::{Action, Trace};
 use timeline::Series;
 
 const SCRIPTS: [&str; 4] = [

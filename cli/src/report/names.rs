@@ -1,8 +1,8 @@
 //! The tags and frames that the page shows, each once and within a budget.
 
-use crate::trace::{LabelId, Labels};
 use hashbrown::HashMap;
 use serde_json::Value;
+use stowmem_trace::{LabelId, Labels};
 
 const BUDGET_BYTES: usize = 1_000_000;
 const MAX_CHARS: usize = 300;

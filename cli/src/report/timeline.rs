@@ -1,8 +1,8 @@
 //! Live and held bytes over a trace, thinned so that no peak is lost.
 
-use crate::trace::{IncidentKind, Op, Trace};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
+use stowmem_trace::{IncidentKind, Op, Trace};
 
 const MAX_POINTS: usize = 8192;
 const MAX_MARKS_OF_A_KIND: usize = 1000;

@@ -3,12 +3,12 @@
 //! Most changes to a file's bytes spoil its syntax. So an input that starts with a zero is
 //! a script instead, of well-formed events with colliding addresses and extreme sizes.
 
-#[path = "../../../cli/tests/common/mod.rs"]
+#[path = "../../../trace/tests/common/mod.rs"]
 mod files;
 
 use crate::{Counts, Target, steps};
 use files::{HEADER, LOG, entry, gzip, segment, snapshot, zstd};
-use stowmem_cli::trace::{Op, Trace};
+use stowmem_trace::{Op, Trace};
 
 /// RMM's log, plain and compressed.
 pub static RMM_LOG: Target = Target {

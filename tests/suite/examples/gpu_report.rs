@@ -8,10 +8,10 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use stowmem::{Device, Stream};
-use stowmem_cli::trace::{Op, Trace};
 use stowmem_core::backend::{Copies, EventKind, Streams};
 use stowmem_core::{Backend, Error};
 use stowmem_cuda::Cuda;
+use stowmem_trace::{Op, Trace};
 
 type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
 

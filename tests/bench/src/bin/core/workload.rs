@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::path::Path;
-use stowmem_cli::trace::{self, Trace};
+use stowmem_trace::{self as trace, Trace};
 
 /// Every contender gets sizes that are multiples of this.
 pub const UNIT: u64 = 256;

@@ -8,6 +8,7 @@ pub type LabelId = u32;
 
 /// What a block is for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Label {
     /// The tag, or the frame that best says who allocated; empty if there is neither.
     pub name: Rc<str>,

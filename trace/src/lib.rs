@@ -1,9 +1,17 @@
 //! Allocation traces, read from RMM logs and PyTorch memory snapshots.
 //!
+//! ```no_run
+//! let trace = stowmem_trace::Trace::open("snapshot.pickle", None)?;
+//! println!("{} bytes were live at the peak", trace.peak_live);
+//! # Ok::<(), stowmem_trace::ReadError>(())
+//! ```
+//!
 //! T1. Every block has one allocation event, and at most one free after it.
 //! T2. No block is empty, and the live bytes never pass 2⁶⁴.
 //! T3. Blocks that are live at the same time have different slots.
 //! T4. Whatever a reader leaves out of a file, a note says so.
+
+#![forbid(unsafe_code)]
 
 mod builder;
 mod error;
@@ -18,10 +26,11 @@ mod snapshot;
 pub use error::ReadError;
 pub use labels::{Label, LabelId, Labels};
 
-use std::io::Read;
+use std::{fs::File, io::Read, path::Path};
 
 /// What kind of file a trace came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Format {
     /// RMM's CSV log.
     #[default]
@@ -32,6 +41,7 @@ pub enum Format {
 
 /// One device's allocations and frees, in order.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Trace {
     /// The kind of file.
     pub format: Format,
@@ -104,6 +114,7 @@ pub struct Block {
 
 /// Something that the recording program met, which a replay doesn't repeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Incident {
     /// What it was.
     pub kind: IncidentKind,
@@ -152,6 +163,16 @@ pub enum Op {
     EmptyCache,
 }
 
+impl Format {
+    /// A name for programs to go by, such as `rmm_log`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::RmmLog => "rmm_log",
+            Self::Snapshot => "pytorch_snapshot",
+        }
+    }
+}
+
 impl Trace {
     /// Reads a file's bytes. Of a snapshot's devices it takes `device`, or else the busiest.
     /// The `name` only marks pickles too old to have a signature.
@@ -164,6 +185,12 @@ impl Trace {
             )),
             Format::RmmLog => rmm::read(input),
         }
+    }
+
+    /// As [`Trace::read`], from a file.
+    pub fn open(path: impl AsRef<Path>, device: Option<u32>) -> Result<Self, ReadError> {
+        let path = path.as_ref();
+        Self::read(File::open(path)?, &path.to_string_lossy(), device)
     }
 
     /// The operations, in order.

@@ -1,7 +1,7 @@
 //! From a snapshot's frames to labels that say who allocated.
 
 use super::record::{Record, Walk};
-use crate::trace::{Label, LabelId, Labels, ReadError, pickle::Value};
+use crate::{Label, LabelId, Labels, ReadError, pickle::Value};
 use hashbrown::HashMap;
 use std::rc::Rc;
 

@@ -3,7 +3,7 @@
 mod common;
 
 use common::{HEADER, LOG, gzip, zstd};
-use stowmem_cli::trace::{IncidentKind, Op, ReadError, Trace};
+use stowmem_trace::{IncidentKind, Op, ReadError, Trace};
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Trace, ReadError> {
     Trace::read(bytes.as_ref(), "log.csv", None)

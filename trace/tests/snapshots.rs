@@ -3,7 +3,7 @@
 mod common;
 
 use common::{LOG, Py, dict, entry, frames, gzip, list, segment, snapshot, zstd};
-use stowmem_cli::trace::{Action, ReadError, Trace};
+use stowmem_trace::{Action, ReadError, Trace};
 
 fn read(bytes: &[u8]) -> Result<Trace, ReadError> {
     Trace::read(bytes, "run.pickle", None)

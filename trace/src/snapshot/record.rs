@@ -3,7 +3,7 @@
 //! A small pickle can name one large object many times, so every look is
 //! charged against a multiple of the pickle's own size.
 
-use crate::trace::{
+use crate::{
     ReadError, limits,
     pickle::{Objects, Pickle, Value},
 };
