@@ -1,8 +1,8 @@
 #!/bin/bash
 # run.sh c|streams|rmm|torch...: builds those programs against libstowmem_c, and runs them on the stand-in driver.
 set -euo pipefail
-cd "$(dirname "$0")/../.."
-root=$PWD tests=$PWD/tests/embed capi=$PWD/std-adapter/capi built=$PWD/target/debug out=$PWD/target/embed
+cd "$(dirname "$0")/../../.."
+root=$PWD tests=$PWD/tests/consumers/c capi=$PWD/std-adapter/capi built=$PWD/target/debug out=$PWD/target/embed
 cargo build --quiet -p stowmem-capi -p stowmem-standin
 mkdir -p "$out" target/peers
 ln -sf "$built/libstowmem_c.so" "$out"
