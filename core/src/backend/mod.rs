@@ -123,6 +123,12 @@ pub unsafe trait Backend {
         None
     }
 
+    /// The bytes that the device could give now, if that is known. Others may hold a part
+    /// of it, and take more later. A pool asks only when it is about to grow.
+    fn available_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// The power of two that `acquire` rounds sizes up to.
     fn granule(&self) -> u64 {
         1
@@ -185,6 +191,9 @@ macro_rules! forward_backend {
             }
             fn capacity(&self) -> Option<u64> {
                 (**self).capacity()
+            }
+            fn available_bytes(&self) -> Option<u64> {
+                (**self).available_bytes()
             }
             fn granule(&self) -> u64 {
                 (**self).granule()

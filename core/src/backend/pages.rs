@@ -34,6 +34,12 @@ pub unsafe trait Pages {
     /// Reserves page-aligned addresses, which cost no memory.
     fn reserve(&self, size: u64) -> Result<u64, Error>;
 
+    /// The most addresses that a heap should reserve at a time, if they are scarce.
+    /// It reserves more only for a block that is larger.
+    fn reservation_hint(&self) -> Option<u64> {
+        None
+    }
+
     /// Gives reserved addresses back.
     ///
     /// # Safety
