@@ -1,5 +1,5 @@
 #!/bin/bash
-# Compiles each C and C++ block of the manual as a file of its own. The Rust blocks are tests/manual's.
+# Compiles each C and C++ block of the manual as a file of its own. The Rust blocks are tests/consumers/manual's.
 set -euo pipefail
 root=$PWD blocks=$(mktemp -d)
 trap 'rm -rf "$blocks"' EXIT

@@ -9,7 +9,7 @@ macro_rules! pages {
     ($($name:ident: $path:literal,)*) => {
         $(
             #[cfg(doctest)]
-            #[doc = include_str!(concat!("../../../", $path))]
+            #[doc = include_str!(concat!("../../../../", $path))]
             mod $name {}
         )*
         #[cfg(test)]
@@ -30,6 +30,7 @@ pages! {
     recording: "docs/recording.md",
     sparse: "docs/sparse.md",
     spilling: "docs/spilling.md",
+    streams: "docs/streams.md",
     swap: "docs/swap.md",
     waiting: "docs/waiting.md",
 }
@@ -38,7 +39,7 @@ pages! {
 fn every_rust_block_is_compiled_as_it_is_shown() {
     use std::{fs, path::Path};
 
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../..");
     let manual = fs::read_dir(root.join("docs")).unwrap();
     let manual = manual.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
     for page in manual.chain(["README.md".into()]) {
