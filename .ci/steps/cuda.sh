@@ -1,9 +1,10 @@
 #!/bin/bash
-# The cudarc module beside other CUDA versions, and the GPU pack on the stand-in.
+# The cudarc module beside other builds of cudarc, and the GPU pack on the stand-in.
 set -euo pipefail
 
-for version in 12000 13000; do
-  cargo check -p stowmem --target-dir target/cuda-versions --features cudarc,cudarc/cuda-$version
+# A program that links the driver has no loader in its cudarc.
+for features in cudarc/cuda-12000 cudarc/cuda-13000,cudarc/dynamic-linking; do
+  cargo check -p stowmem --target-dir target/cuda-versions --features cudarc,$features
 done
 
 # cudarc's build fails beside an nvcc that it doesn't know, so only its own feature may bring it in.

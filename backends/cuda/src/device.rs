@@ -10,7 +10,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use stowmem_core::Error;
 
+/// `CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED`.
 const HAS_VIRTUAL_MEMORY: u32 = 102;
+/// `CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED`.
 const HAS_MEMORY_POOLS: u32 = 115;
 
 /// Which of the driver's allocators supplies the memory.
@@ -60,6 +62,20 @@ impl Cuda {
     /// An [`Error::Backend`] of kind `Unavailable` if there is no driver or no such device.
     pub fn open(ordinal: usize) -> Result<Self, Error> {
         Self::builder(ordinal).open()
+    }
+
+    /// Opens the device of a cudarc context, to work in that same context. For other
+    /// settings, give [`Cuda::builder`] the context's ordinal.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] unless the context is its device's primary one, as that
+    /// of `CudaContext::new` is; or as [`Cuda::open`].
+    #[cfg(feature = "cudarc")]
+    pub fn from_cudarc(context: &cudarc::driver::CudaContext) -> Result<Self, Error> {
+        if !context.is_primary() {
+            return Err(Error::Unsupported("contexts other than the primary one"));
+        }
+        Self::open(context.ordinal())
     }
 
     /// Starts to open a device with other settings.

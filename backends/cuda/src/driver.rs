@@ -7,28 +7,36 @@
 //!     only when it is called.
 //! D3. Handles, pointers to device memory and `size_t` are all `u64`: a table is
 //!     never made on a narrower host.
+//! D4. `.ci/steps/cuda-declarations.sh` compares every entry point, structure and 32-bit
+//!     constant of this crate with cudarc's bindings. It finds a constant by the name
+//!     that its comment starts with.
+
+#[cfg(all(test, check_declarations))]
+mod declarations;
+mod library;
 
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_void};
-use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 use stowmem_core::backend::TaskFn;
 use stowmem_core::{BackendError, BackendErrorKind, Error};
 
-/// The name that the CUDA runtime loads. A bare `libcuda.so` may be the toolkit's stub.
-const LIBRARY: &str = if cfg!(windows) {
-    "nvcuda.dll"
-} else {
-    "libcuda.so.1"
-};
-
+/// `CUDA_ERROR_OUT_OF_MEMORY`.
 pub(crate) const OUT_OF_MEMORY: u32 = 2;
+/// `CUDA_ERROR_NOT_READY`.
 pub(crate) const NOT_READY: u32 = 600;
+/// `CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED`.
 pub(crate) const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
 /// `CUDA_ERROR_STREAM_CAPTURE_IMPLICIT`: the legacy stream would wait for a capture.
 const CAPTURE_IMPLICIT: u32 = 906;
 /// `CU_STREAM_CAPTURE_MODE_RELAXED`.
 pub(crate) const RELAXED: u32 = 2;
+/// `CU_MEM_LOCATION_TYPE_DEVICE`.
+const ON_A_DEVICE: u32 = 1;
+/// `CU_MEM_ALLOCATION_TYPE_PINNED`: memory that doesn't migrate.
+const RESIDENT: u32 = 1;
+/// `CU_MEM_ACCESS_FLAGS_PROT_READWRITE`.
+const READ_AND_WRITE: u32 = 3;
 
 /// `CUmemLocation`, naming a device.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +48,10 @@ struct Location {
 
 impl Location {
     fn device(ordinal: i32) -> Self {
-        Self { kind: 1, ordinal }
+        Self {
+            kind: ON_A_DEVICE,
+            ordinal,
+        }
     }
 }
 
@@ -50,16 +61,18 @@ pub(crate) struct Properties {
     kind: u32,
     handle_kinds: u32,
     location: Location,
-    unused: [u64; 2],
+    windows_metadata: u64,
+    flags: [u8; 8],
 }
 
 impl Properties {
     pub(crate) fn on(ordinal: i32) -> Self {
         Self {
-            kind: 1,
+            kind: RESIDENT,
             handle_kinds: 0,
             location: Location::device(ordinal),
-            unused: [0; 2],
+            windows_metadata: 0,
+            flags: [0; 8],
         }
     }
 }
@@ -76,7 +89,7 @@ impl Access {
     pub(crate) fn for_device(ordinal: i32) -> Self {
         Self {
             location: Location::device(ordinal),
-            flags: 3,
+            flags: READ_AND_WRITE,
         }
     }
 }
@@ -129,8 +142,7 @@ macro_rules! entry_points {
         impl Driver {
             /// # Safety
             /// The library is the CUDA driver.
-            unsafe fn look_up(library: Library) -> Self {
-                let library = ManuallyDrop::new(library);
+            unsafe fn look_up(library: &'static Library) -> Self {
                 // SAFETY: the library is never unloaded. Each type is that of the symbol
                 // in cuda.h, given D3.
                 unsafe {
@@ -150,6 +162,9 @@ macro_rules! entry_points {
                 }
             })*
         }
+
+        #[cfg(all(test, check_declarations))]
+        declarations::compare! { $($name $($version)? ($($type),*);)* }
     };
 }
 
@@ -238,11 +253,10 @@ impl Driver {
     }
 
     fn load() -> Result<&'static Self, Error> {
-        // SAFETY: loading the driver runs only its own initialisers.
-        let library = unsafe { Library::new(LIBRARY) }.map_err(|_| {
+        let library = library::load().ok_or_else(|| {
             unavailable("no NVIDIA driver was found (libcuda.so.1, or nvcuda.dll on Windows)")
         })?;
-        // SAFETY: that name is the driver's.
+        // SAFETY: it was found under the driver's name.
         Ok(TABLE.get_or_init(|| unsafe { Self::look_up(library) }))
     }
 

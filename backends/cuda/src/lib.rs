@@ -5,6 +5,9 @@
 //! CUDA runtime and cudarc use. Any thread may call it, and finds its own current
 //! context and capture mode as they were.
 //!
+//! With the `cudarc` feature it calls the driver library that cudarc loads, and
+//! `Cuda::from_cudarc` opens the device of a `CudaContext`.
+//!
 //! ```
 //! use stowmem_core::Backend;
 //! use stowmem_cuda::Cuda;

@@ -2,7 +2,9 @@
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, DeviceSlice, DriverError, result};
+use std::process::Command;
 use std::sync::Arc;
+use std::{env, fs, thread};
 use stowmem::{Budget, Device, Error, MIB, Request, View, cuda::Cuda, cudarc::Pool, host::Host};
 use stowmem_standin::{Feature, Live, run};
 
@@ -158,4 +160,31 @@ fn a_use_that_cannot_be_tracked_is_an_error() {
             unsafe { sys::cuStreamEndCapture(first.cu_stream(), &mut std::ptr::null_mut()) };
         assert_eq!(ended, CUresult::CUDA_SUCCESS);
     });
+}
+
+/// cudarc prefers `libcuda.so`, and the backend alone takes `libcuda.so.1`. Here they are two drivers.
+#[test]
+fn the_backend_calls_the_library_that_cudarc_loaded() {
+    if env::var_os("TWO_DRIVERS").is_some() {
+        let context = CudaContext::new(1).unwrap();
+        let cuda = Cuda::from_cudarc(&context).unwrap();
+        assert_eq!(cuda.ordinal(), 1);
+        let free_bytes = cuda.free_bytes().unwrap();
+        let _theirs = context.default_stream().alloc_zeros::<u8>(BLOCK).unwrap();
+        assert_eq!(cuda.free_bytes().unwrap(), free_bytes - BLOCK as u64);
+        return;
+    }
+    let (program, drivers) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        let standin = program.with_file_name("libstowmem_standin.so");
+        fs::copy(standin, drivers.path().join(name)).unwrap();
+    }
+    let child = Command::new(program)
+        .args([thread::current().name().unwrap(), "--exact"])
+        .env("TWO_DRIVERS", "")
+        .env("LD_LIBRARY_PATH", drivers.path())
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&child.stdout);
+    assert!(printed.contains("ok. 1 passed"), "{printed}");
 }
