@@ -1,9 +1,11 @@
 //! Turns a reader's addresses into a [`Trace`]'s blocks and slots, keeping T1 to T3.
 
 use super::{
-    Action, Block, Event, Format, Held, Incident, IncidentKind, LabelId, ReadError, Trace, limits,
+    Action, Annotation, Block, Event, Format, Held, Incident, IncidentKind, LabelId, ReadError,
+    Relabel, Trace, limits,
 };
 use hashbrown::HashMap;
+use std::{cmp::Reverse, rc::Rc};
 
 /// Where and when something happens.
 #[derive(Clone, Copy)]
@@ -12,6 +14,17 @@ pub(super) struct Origin {
     pub stream: u64,
     /// Microseconds, on any clock.
     pub time_us: Option<u64>,
+}
+
+impl Origin {
+    /// Before the recording began.
+    pub fn before(stream: u64) -> Self {
+        Self {
+            line: 0,
+            stream,
+            time_us: None,
+        }
+    }
 }
 
 /// How often something odd was seen, for a note.
@@ -38,10 +51,6 @@ impl Builder {
         let mut builder = Self::default();
         builder.trace.format = format;
         builder
-    }
-
-    pub fn is_live(&self, address: u64) -> bool {
-        self.live.contains_key(&address)
     }
 
     pub fn knows_stream(&self, stream: u64) -> bool {
@@ -80,6 +89,44 @@ impl Builder {
             self.trace.peak_at = self.trace.events.len();
         }
         Ok(())
+    }
+
+    /// As [`Builder::allocate`], for a recorder that may have missed a free.
+    pub fn allocate_over(
+        &mut self,
+        origin: Origin,
+        address: u64,
+        size: u64,
+        label: LabelId,
+    ) -> Result<(), ReadError> {
+        if size > 0 && self.live.contains_key(&address) {
+            let what = "blocks allocated again with no free between, which was added";
+            self.remark(origin.line, what);
+            self.free(origin, address, None)?;
+        }
+        self.allocate(origin, address, size, label)
+    }
+
+    /// Says that the blocks so far were live before the recording began.
+    pub fn begin_recording(&mut self) {
+        self.trace.blocks_before = self.trace.blocks.len();
+    }
+
+    pub fn relabel(&mut self, block: u32, label: LabelId) {
+        let at = self.trace.events.len();
+        self.trace.relabels.push(Relabel { at, block, label });
+    }
+
+    pub fn annotate(&mut self, name: &Rc<str>, from: usize, to: usize) {
+        let (name, to) = (Rc::clone(name), to.max(from));
+        self.trace.annotations.push(Annotation { name, from, to });
+    }
+
+    /// How many events came before a time; `None` if the recording had not begun.
+    pub fn events_before(&self, time_us: u64) -> Option<usize> {
+        let since = time_us.checked_sub(self.first_time_us?)?;
+        let timed = self.trace.times_us.partition_point(|&time| time < since);
+        Some(timed.max(self.trace.blocks_before))
     }
 
     /// Frees the block at `address`, whose size the file gives as `size`.
@@ -129,6 +176,7 @@ impl Builder {
             stream,
             size,
             live: self.live_bytes,
+            held: self.trace.held.last().map(|held| held.bytes),
             capacity,
             label,
         });
@@ -141,6 +189,10 @@ impl Builder {
             let at = self.trace.events.len();
             self.trace.held.push(Held { at, bytes });
         }
+    }
+
+    pub fn note(&mut self, note: impl Into<String>) {
+        self.trace.notes.push(note.into());
     }
 
     /// Leaves a row out, and says so.
@@ -170,6 +222,18 @@ impl Builder {
     pub fn finish(self) -> Result<Trace, ReadError> {
         let mut trace = self.trace;
         trace.streams = self.streams.len();
+        if !matches!(trace.format, Format::RmmLog | Format::Snapshot) {
+            trace.stream_handles.clear();
+        }
+        if (1..trace.events.len()).contains(&trace.blocks_before) {
+            trace.notes.push(format!(
+                "the recording began mid-run: {} blocks that were already live come first",
+                trace.blocks_before
+            ));
+        }
+        trace.notes.extend(held_below_live(&trace));
+        (trace.annotations)
+            .sort_unstable_by_key(|it| (it.from, Reverse(it.to), Rc::clone(&it.name)));
         for odd in self.oddities {
             let (what, place) = (odd.what, trace.place(odd.first_line));
             trace.notes.push(match odd.count {
@@ -193,17 +257,16 @@ impl Builder {
         if let Some(&index) = self.streams.get(&handle) {
             return Ok(index);
         }
-        let index = u16::try_from(self.streams.len()).map_err(|_| {
-            ReadError::new(format!("over the limit of {} streams", limits::STREAMS))
-        })?;
+        let index = u16::try_from(self.streams.len())
+            .map_err(|_| ReadError::over_limit(limits::STREAMS, "streams"))?;
+        self.trace.stream_handles.push(handle);
         self.streams.insert(handle, index);
         Ok(index)
     }
 
     fn push(&mut self, origin: Origin, action: Action, block: u32) -> Result<(), ReadError> {
         if self.trace.events.len() == limits::EVENTS {
-            let cause = format!("over the limit of {} events", limits::EVENTS);
-            return Err(ReadError::new(cause));
+            return Err(ReadError::over_limit(limits::EVENTS, "events"));
         }
         let stream = self.stream(origin.stream)?;
         if let Some(now) = origin.time_us {
@@ -222,4 +285,30 @@ impl Builder {
         });
         Ok(())
     }
+}
+
+/// A warning, if the file has more bytes live at some point than it says were held.
+fn held_below_live(trace: &Trace) -> Option<String> {
+    let mut changes = trace.held.iter().peekable();
+    let (mut held, mut worst) = (None, (0, 0));
+    for (done, live) in (1..).zip(trace.live_bytes()) {
+        // A file may give the new figure just before an event, or just after.
+        let mut most = held;
+        while let Some(change) = changes.next_if(|change| change.at <= done) {
+            held = Some(change.bytes);
+            most = most.max(held);
+        }
+        if let Some(most) = most.filter(|_| done >= trace.blocks_before)
+            && live.saturating_sub(most) > worst.0
+        {
+            worst = (live - most, trace.events[done - 1].line);
+        }
+    }
+    let (excess, place) = (worst.0, trace.place(worst.1));
+    (excess > 0).then(|| {
+        format!(
+            "the file's held bytes are below its live ones, by {excess} bytes at {place}, which \
+             can't be: it lacks some frees or some of what was held, so trust neither figure"
+        )
+    })
 }

@@ -17,6 +17,10 @@ impl ReadError {
         Self { line: None, cause }
     }
 
+    pub(super) fn over_limit(limit: impl fmt::Display, what: &str) -> Self {
+        Self::new(format!("the file is over the limit of {limit} {what}"))
+    }
+
     pub(super) fn on_line(self, line: u64) -> Self {
         let line = Some(line);
         Self { line, ..self }

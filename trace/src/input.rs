@@ -1,6 +1,6 @@
-//! From a file's bytes to its format and its decompressed, bounded contents.
+//! From a file's bytes to its encoding and its decompressed, bounded contents.
 
-use super::{Format, ReadError, limits};
+use super::{ReadError, limits, wrappers};
 use ruzstd::decoding::{
     BlockDecodingStrategy, FrameDecoder,
     errors::{FrameDecoderError, ReadFrameHeaderError},
@@ -15,9 +15,22 @@ use std::{
 /// A file's contents.
 pub(super) type Input<'a> = BufReader<Box<dyn Read + 'a>>;
 
+/// What a file's first bytes show it to be.
+pub(super) enum Encoding {
+    Pickle,
+    Zip,
+    /// Several pickles, from `torch.save`.
+    OldSave,
+    /// Anything else. It comes out as UTF-8.
+    Text,
+}
+
 const BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) fn open<'a>(file: impl Read + 'a, name: &str) -> Result<(Format, Input<'a>), ReadError> {
+pub(super) fn open<'a>(
+    file: impl Read + 'a,
+    name: &str,
+) -> Result<(Encoding, Input<'a>), ReadError> {
     let stored = Rc::new(Cell::new(0));
     let (start, file) = peek(BufReader::new(Counted(file, Rc::clone(&stored))), 4)?;
     let contents: Box<dyn Read + 'a> = match start[..] {
@@ -30,14 +43,17 @@ pub(super) fn open<'a>(file: impl Read + 'a, name: &str) -> Result<(Format, Inpu
         )),
         _ => Box::new(file),
     };
-    let (start, contents) = peek(BufReader::new(contents), 4)?;
-    let format = format_of(&start, name)?;
-    let (allowance, contents): (_, Box<dyn Read + 'a>) = match format {
-        Format::RmmLog => (
-            limits::LOG_ALLOWANCE,
-            Box::new(encoding_rs_io::DecodeReaderBytes::new(contents)),
-        ),
-        Format::Snapshot => (limits::PICKLE_ALLOWANCE, Box::new(contents)),
+    let (start, contents) = peek(BufReader::new(contents), 16)?;
+    let encoding = encoding_of(&start, name)?;
+    let (allowance, contents): (_, Box<dyn Read + 'a>) = match encoding {
+        Encoding::Text => {
+            let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new();
+            decoder
+                .encoding(Some(encoding_rs::UTF_8))
+                .bom_override(true);
+            (limits::TEXT_ALLOWANCE, Box::new(decoder.build(contents)))
+        }
+        _ => (limits::PICKLE_ALLOWANCE, Box::new(contents)),
     };
     let bounded = Box::new(Bounded {
         contents,
@@ -45,23 +61,21 @@ pub(super) fn open<'a>(file: impl Read + 'a, name: &str) -> Result<(Format, Inpu
         allowance,
         expanded: 0,
     });
-    Ok((format, BufReader::with_capacity(BUFFER_BYTES, bounded)))
+    Ok((encoding, BufReader::with_capacity(BUFFER_BYTES, bounded)))
 }
 
-fn format_of(start: &[u8], name: &str) -> Result<Format, ReadError> {
+fn encoding_of(start: &[u8], name: &str) -> Result<Encoding, ReadError> {
     let name = name.to_lowercase();
     let stem = name.trim_end_matches(".zst").trim_end_matches(".gz");
     match start {
         [] => Err(ReadError::new("the file is empty")),
-        [0x80, ..] => Ok(Format::Snapshot),
-        b"PK\x03\x04" => Err(ReadError::new(
-            "this is a zip archive, such as a workbook or the output of torch.save, \
-             not a CSV log or a pickled memory snapshot",
-        )),
+        [0x80, _, rest @ ..] if rest.starts_with(wrappers::OLD_SAVE_MAGIC) => Ok(Encoding::OldSave),
+        [0x80, ..] => Ok(Encoding::Pickle),
+        [b'P', b'K', 3, 4, ..] => Ok(Encoding::Zip),
         [b'(' | b'}' | b']' | b'c', ..] if stem.ends_with(".pickle") || stem.ends_with(".pkl") => {
-            Ok(Format::Snapshot)
+            Ok(Encoding::Pickle)
         }
-        _ => Ok(Format::RmmLog),
+        _ => Ok(Encoding::Text),
     }
 }
 

@@ -10,10 +10,16 @@ pub type LabelId = u32;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Label {
-    /// The tag, or the frame that best says who allocated; empty if there is neither.
+    /// The innermost frame of the user's own code, or failing that of a library, or else the
+    /// tag. It is empty if there is none of these.
     pub name: Rc<str>,
+    /// Where `name` is the user's code, the innermost frame that it led to in a library other
+    /// than PyTorch; empty if there is none.
+    pub via: Rc<str>,
     /// The frames, innermost first.
     pub stack: Rc<[Rc<str>]>,
+    /// What the program called the block; empty if nothing.
+    pub tag: Rc<str>,
 }
 
 /// A trace's labels.
@@ -39,9 +45,11 @@ impl Labels {
         if let Some(&id) = self.tags.get(tag) {
             return id;
         }
+        let text: Rc<str> = String::from_utf8_lossy(tag).into();
         let id = self.intern(Label {
-            name: String::from_utf8_lossy(tag).into(),
-            stack: Rc::default(),
+            name: Rc::clone(&text),
+            tag: text,
+            ..Label::default()
         });
         self.tags.insert(tag.into(), id);
         id

@@ -1,4 +1,4 @@
-//! Allocation traces, read from RMM logs and PyTorch memory snapshots.
+//! Allocation traces, read from the files that PyTorch, RMM and stowmem write.
 //!
 //! ```no_run
 //! let trace = stowmem_trace::Trace::open("snapshot.pickle", None)?;
@@ -14,19 +14,28 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod detect;
+mod devices;
 mod error;
+mod frames;
 mod input;
+mod json;
 mod labels;
 mod limits;
+mod objects;
 mod pickle;
+mod profiler;
 mod rmm;
 mod rows;
 mod snapshot;
+mod timeline;
+mod wrappers;
 
+pub use devices::Devices;
 pub use error::ReadError;
 pub use labels::{Label, LabelId, Labels};
 
-use std::{fs::File, io::Read, path::Path};
+use std::{fs::File, io::Read, path::Path, rc::Rc};
 
 /// What kind of file a trace came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,8 +44,12 @@ pub enum Format {
     /// RMM's CSV log.
     #[default]
     RmmLog,
-    /// A pickled PyTorch memory snapshot.
+    /// A PyTorch memory snapshot: a pickle, JSON, the output of `torch.save`, or a `memory_viz` page.
     Snapshot,
+    /// A trace from PyTorch's profiler.
+    ProfilerTrace,
+    /// A raw memory timeline from PyTorch's profiler.
+    MemoryTimeline,
 }
 
 /// One device's allocations and frees, in order.
@@ -45,15 +58,22 @@ pub enum Format {
 pub struct Trace {
     /// The kind of file.
     pub format: Format,
-    /// The device, for files that name one.
+    /// The accelerator's number, for files that name one.
     pub device: Option<u32>,
+    /// Whether the file says that this is the host's memory.
+    pub on_cpu: bool,
+    /// The device's size, if the file says. Other programs may have held some of it.
+    pub device_bytes: Option<u64>,
+    /// Whether PyTorch's `expandable_segments` was on, if the file says.
+    pub expandable_segments: Option<bool>,
     /// The operations.
     pub events: Vec<Event>,
     /// Microseconds from the first event to each; empty if the file has no times.
     pub times_us: Vec<u64>,
     /// Every allocation, in order.
     pub blocks: Vec<Block>,
-    /// Where the recording program put each block.
+    /// Where the recording program put each block, or [`Trace::NO_ADDRESS`]; empty if the
+    /// file has no addresses.
     pub addresses: Vec<u64>,
     /// Failures and spills, in order.
     pub incidents: Vec<Incident>,
@@ -61,6 +81,16 @@ pub struct Trace {
     pub held: Vec<Held>,
     /// The blocks' tags and stacks.
     pub labels: Labels,
+    /// Each change of a live block's label, in order.
+    pub relabels: Vec<Relabel>,
+    /// The ranges that the program marked, by their start; of two, the outer is first.
+    pub annotations: Vec<Annotation>,
+    /// PyTorch's private pools.
+    pub pools: Vec<Pool>,
+    /// For each block, 0 or one more than an index into `pools`; empty if there are no pools.
+    pub block_pools: Vec<u16>,
+    /// What the file calls each stream; empty if the format has no streams.
+    pub stream_handles: Vec<u64>,
     /// How many streams the events name.
     pub streams: usize,
     /// How many slots the blocks name: the most that are live at once.
@@ -128,6 +158,8 @@ pub struct Incident {
     pub size: u64,
     /// The requested bytes live at the time.
     pub live: u64,
+    /// What the program held at the time, if the file says.
+    pub held: Option<u64>,
     /// The most that the program could have held at the time, if the file says.
     pub capacity: Option<u64>,
     /// The request's tag or stack.
@@ -154,6 +186,40 @@ pub struct Held {
     pub bytes: u64,
 }
 
+/// A block that changes its purpose, as an activation that is overwritten with a gradient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Relabel {
+    /// How many events came before.
+    pub at: usize,
+    /// An index into [`Trace::blocks`].
+    pub block: u32,
+    /// Its label from then on.
+    pub label: LabelId,
+}
+
+/// A range of events that the program gave a name, such as a step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Annotation {
+    /// The name.
+    pub name: Rc<str>,
+    /// How many events came before it began.
+    pub from: usize,
+    /// How many events came before it ended.
+    pub to: usize,
+}
+
+/// Memory that serves only some requests, as that of a CUDA graph does.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pool {
+    /// Its id, as PyTorch writes it.
+    pub name: String,
+    /// Each change in what it held.
+    pub held: Vec<Held>,
+}
+
 /// An [`Event`] with all that a replay needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "as in `Event` and `Block`")]
@@ -169,22 +235,30 @@ impl Format {
         match self {
             Self::RmmLog => "rmm_log",
             Self::Snapshot => "pytorch_snapshot",
+            Self::ProfilerTrace => "pytorch_profiler_trace",
+            Self::MemoryTimeline => "pytorch_memory_timeline",
         }
     }
 }
 
 impl Trace {
-    /// Reads a file's bytes. Of a snapshot's devices it takes `device`, or else the busiest.
+    /// The address of a block whose place the file doesn't give.
+    pub const NO_ADDRESS: u64 = u64::MAX;
+
+    /// Reads a file's bytes. Of its devices it takes `device`, or else [`Devices::First`].
     /// The `name` only marks pickles too old to have a signature.
     pub fn read(bytes: impl Read, name: &str, device: Option<u32>) -> Result<Self, ReadError> {
-        let (format, input) = input::open(bytes, name)?;
-        match format {
-            Format::Snapshot => snapshot::read(&pickle::load(input)?, device),
-            Format::RmmLog if device.is_some_and(|device| device != 0) => Err(ReadError::new(
-                "an RMM log holds one device: leave out --device, and open that device's own log",
-            )),
-            Format::RmmLog => rmm::read(input),
-        }
+        let devices = device.map_or(Devices::First, Devices::Numbered);
+        Ok(Self::read_devices(bytes, name, devices)?.swap_remove(0))
+    }
+
+    /// As [`Trace::read`], with a trace for each of `devices`. There is always at least one.
+    pub fn read_devices(
+        bytes: impl Read,
+        name: &str,
+        devices: Devices,
+    ) -> Result<Vec<Self>, ReadError> {
+        detect::read(bytes, name, devices)
     }
 
     /// As [`Trace::read`], from a file.
@@ -208,6 +282,18 @@ impl Trace {
         })
     }
 
+    /// The requested bytes that are live after each operation.
+    pub fn live_bytes(&self) -> impl Iterator<Item = u64> + '_ {
+        self.ops().scan(0, |live, op| {
+            match op {
+                Op::Allocate { size, .. } => *live += size,
+                Op::Free { size, .. } => *live -= size,
+                Op::EmptyCache => {}
+            }
+            Some(*live)
+        })
+    }
+
     /// The failures that the recording program met.
     pub fn failures(&self) -> impl Iterator<Item = &Incident> {
         let incidents = self.incidents.iter();
@@ -224,7 +310,8 @@ impl Trace {
         match (self.format, line) {
             (_, 0) => "a block from before the recording".to_owned(),
             (Format::RmmLog, _) => format!("line {line}"),
-            (Format::Snapshot, _) => format!("trace entry {line}"),
+            (Format::Snapshot | Format::MemoryTimeline, _) => format!("trace entry {line}"),
+            (Format::ProfilerTrace, _) => format!("trace event {line}"),
         }
     }
 }

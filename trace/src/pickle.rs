@@ -1,98 +1,44 @@
 //! Python's pickle format, as data only.
 //!
 //! P1. No opcode that names or calls code is carried out: each is an error.
-//! P2. Containers are indices into one table, so sharing costs nothing, and
-//!     neither cycles nor depth can cause recursion.
-//! P3. Memory is charged before it is taken.
 
-use super::{ReadError, error::quote, limits};
+use super::{
+    ReadError,
+    error::quote,
+    limits,
+    objects::{Document, Objects, Value},
+};
 use std::io::{self, BufRead, Read};
 
-/// A Python value. Tuples and sets count as lists.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Value {
-    Small(u32),
-    Wide(u32),
-    Text(u32),
-    List(u32),
-    /// Keys and values, in turn.
-    Dict(u32),
-    /// What no snapshot's figures need: `None`, booleans, floats, negative numbers.
-    Other,
-}
-
-/// A pickle's values.
-#[derive(Default)]
-pub(super) struct Objects {
-    wide: Vec<u64>,
-    text: Vec<u8>,
-    text_ends: Vec<usize>,
-    containers: Vec<Vec<Value>>,
-}
-
-impl Objects {
-    pub fn number(&self, value: Value) -> Option<u64> {
-        match value {
-            Value::Small(number) => Some(number.into()),
-            Value::Wide(index) => Some(self.wide[index as usize]),
-            _ => None,
-        }
-    }
-
-    pub fn text(&self, value: Value) -> Option<&[u8]> {
-        let Value::Text(index) = value else {
-            return None;
-        };
-        let before = (index as usize).checked_sub(1);
-        let start = before.map_or(0, |before| self.text_ends[before]);
-        Some(&self.text[start..self.text_ends[index as usize]])
-    }
-
-    /// A list's items, or a dict's keys and values in turn.
-    pub fn items(&self, value: Value) -> &[Value] {
-        match value {
-            Value::List(index) | Value::Dict(index) => &self.containers[index as usize],
-            _ => &[],
-        }
+/// A pickle that is all of `input`.
+pub(super) fn load(mut input: impl BufRead) -> Result<Document, ReadError> {
+    let document = load_next(&mut input)?;
+    // Reading to the end also makes a decompressor verify its checksum.
+    match input.fill_buf()? {
+        [] => Ok(document),
+        _ => Err(ReadError::new(
+            "more data follows the pickle: save each snapshot to a file of its own",
+        )),
     }
 }
 
-/// A whole pickle.
-pub(super) struct Pickle {
-    pub objects: Objects,
-    pub root: Value,
-    /// About how much memory the objects take, each counted once.
-    pub bytes: u64,
-}
-
-pub(super) fn load(input: impl BufRead) -> Result<Pickle, ReadError> {
+/// The pickle that `input` starts with.
+pub(super) fn load_next(input: impl BufRead) -> Result<Document, ReadError> {
     let mut machine = Machine {
         input,
         objects: Objects::default(),
         stack: Vec::new(),
         marks: Vec::new(),
         memo: Vec::new(),
-        charged: 0,
     };
     loop {
-        let [opcode] = machine.bytes()?;
-        if opcode != b'.' {
-            machine.step(opcode)?;
-            continue;
+        match machine.bytes()? {
+            [b'.'] => break,
+            [opcode] => machine.step(opcode)?,
         }
-        let root = machine.pop()?;
-        // Reading to the end also makes a decompressor verify its checksum.
-        if !machine.input.fill_buf()?.is_empty() {
-            return Err(ReadError::new(
-                "more data follows the pickle: save each snapshot to a file of its own",
-            ));
-        }
-        return Ok(Pickle {
-            objects: machine.objects,
-            root,
-            bytes: machine.charged,
-        });
     }
+    let (root, objects) = (machine.pop()?, machine.objects);
+    Ok(Document { objects, root })
 }
 
 struct Machine<R> {
@@ -101,7 +47,6 @@ struct Machine<R> {
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Option<Value>>,
-    charged: u64,
 }
 
 impl<R: BufRead> Machine<R> {
@@ -117,7 +62,8 @@ impl<R: BufRead> Machine<R> {
             b'1' => return self.last_mark().map(|start| self.stack.truncate(start)),
             b'2' => self.top()?,
             // NONE, NEWTRUE, NEWFALSE, BINFLOAT, FLOAT
-            b'N' | 0x88 | 0x89 => Value::Other,
+            b'N' => Value::Other,
+            0x88 | 0x89 => Value::Small((opcode == 0x88).into()),
             b'G' => self.bytes::<8>().map(|_| Value::Other)?,
             b'F' => self.line().map(|_| Value::Other)?,
             // BININT1, BININT2, BININT, LONG1, LONG4, INT and LONG
@@ -133,7 +79,7 @@ impl<R: BufRead> Machine<R> {
             0x8C | b'C' | b'U' => self.counted_text::<1>()?,
             b'X' | b'B' | b'T' => self.counted_text::<4>()?,
             0x8D | 0x8E | 0x96 => self.counted_text::<8>()?,
-            b'V' => self.line().and_then(|line| self.text(&line))?,
+            b'V' => self.line().and_then(|line| self.objects.add_text(&line))?,
             // EMPTY_LIST, EMPTY_TUPLE and EMPTY_SET, EMPTY_DICT
             b']' | b')' | 0x8F => Value::List(self.container(self.stack.len())?),
             b'}' => Value::Dict(self.container(self.stack.len())?),
@@ -157,7 +103,10 @@ impl<R: BufRead> Machine<R> {
             _ => return Err(self.refuse(opcode)),
         };
         if self.stack.len() == limits::PICKLE_STACK {
-            return Err(over_limit(limits::PICKLE_STACK, "loose values"));
+            return Err(ReadError::over_limit(
+                limits::PICKLE_STACK,
+                "loose values in a pickle",
+            ));
         }
         self.stack.push(value);
         Ok(())
@@ -207,8 +156,11 @@ impl<R: BufRead> Machine<R> {
     /// Bytes that follow their length.
     fn counted<const N: usize>(&mut self) -> Result<Vec<u8>, ReadError> {
         let len = self.unsigned::<N>()?;
-        if len > limits::PICKLE_STRING_BYTES {
-            return Err(over_limit(limits::PICKLE_STRING_BYTES, "bytes in a string"));
+        if len > limits::STRING_BYTES {
+            return Err(ReadError::over_limit(
+                limits::STRING_BYTES,
+                "bytes in a string",
+            ));
         }
         let mut bytes = vec![0; len as usize];
         self.input.read_exact(&mut bytes).map_err(from_io)?;
@@ -217,7 +169,7 @@ impl<R: BufRead> Machine<R> {
 
     fn line(&mut self) -> Result<Vec<u8>, ReadError> {
         let mut line = Vec::new();
-        let mut input = self.input.by_ref().take(limits::PICKLE_STRING_BYTES);
+        let mut input = self.input.by_ref().take(limits::STRING_BYTES);
         input.read_until(b'\n', &mut line)?;
         match line.pop() {
             Some(b'\n') => Ok(line),
@@ -245,29 +197,20 @@ impl<R: BufRead> Machine<R> {
     }
 
     fn number(&mut self, number: Option<u64>) -> Result<Value, ReadError> {
-        let Some(number) = number else {
-            return Ok(Value::Other);
-        };
-        self.charge(size_of::<u64>())?;
-        self.objects.wide.push(number);
-        Ok(Value::Wide(self.objects.wide.len() as u32 - 1))
+        number.map_or(Ok(Value::Other), |number| self.objects.add_number(number))
     }
 
     fn counted_text<const N: usize>(&mut self) -> Result<Value, ReadError> {
         let text = self.counted::<N>()?;
-        self.text(&text)
-    }
-
-    fn text(&mut self, text: &[u8]) -> Result<Value, ReadError> {
-        self.charge(text.len() + size_of::<usize>())?;
-        self.objects.text.extend_from_slice(text);
-        self.objects.text_ends.push(self.objects.text.len());
-        Ok(Value::Text(self.objects.text_ends.len() as u32 - 1))
+        self.objects.add_text(&text)
     }
 
     fn mark(&mut self) -> Result<(), ReadError> {
         if self.marks.len() == limits::PICKLE_NESTING {
-            return Err(over_limit(limits::PICKLE_NESTING, "levels of nesting"));
+            return Err(ReadError::over_limit(
+                limits::PICKLE_NESTING,
+                "levels of nesting",
+            ));
         }
         self.marks.push(self.stack.len());
         Ok(())
@@ -296,10 +239,8 @@ impl<R: BufRead> Machine<R> {
 
     /// Moves the values from `start` on into a new container.
     fn container(&mut self, start: usize) -> Result<u32, ReadError> {
-        self.charge(size_of::<Vec<Value>>() + size_of_val(&self.stack[start..]))?;
-        let items = self.stack.drain(start..).collect();
-        self.objects.containers.push(items);
-        Ok(self.objects.containers.len() as u32 - 1)
+        self.objects
+            .add_container(self.stack.drain(start..).as_slice())
     }
 
     fn marked_container(&mut self) -> Result<u32, ReadError> {
@@ -316,9 +257,8 @@ impl<R: BufRead> Machine<R> {
             }
             _ => return Err(damaged("items have no container")),
         };
-        self.charge(size_of_val(&self.stack[start..]))?;
-        self.objects.containers[index as usize].extend(self.stack.drain(start..));
-        Ok(())
+        self.objects
+            .extend(index, self.stack.drain(start..).as_slice())
     }
 
     fn put(&mut self, index: u64) -> Result<(), ReadError> {
@@ -327,7 +267,8 @@ impl<R: BufRead> Machine<R> {
             return Err(damaged("an object's number is out of order"));
         }
         let len = self.memo.len().max(index as usize + 1);
-        self.charge((len - self.memo.len()) * size_of::<Option<Value>>())?;
+        self.objects
+            .charge((len - self.memo.len()) * size_of::<Option<Value>>())?;
         self.memo.resize(len, None);
         self.memo[index as usize] = Some(self.top()?);
         Ok(())
@@ -338,26 +279,10 @@ impl<R: BufRead> Machine<R> {
         let value = index.and_then(|index| *self.memo.get(index)?);
         value.ok_or_else(|| damaged("it refers to an object that it never made"))
     }
-
-    /// P3. The limit also keeps every table's length within a `u32`.
-    fn charge(&mut self, bytes: usize) -> Result<(), ReadError> {
-        self.charged += bytes as u64;
-        if self.charged > limits::PICKLE_MEMORY_BYTES {
-            return Err(over_limit(
-                limits::PICKLE_MEMORY_BYTES >> 30,
-                "GiB of objects",
-            ));
-        }
-        Ok(())
-    }
 }
 
 fn damaged(how: &str) -> ReadError {
     ReadError::new(format!("the pickle is damaged: {how}"))
-}
-
-fn over_limit(limit: impl std::fmt::Display, what: &str) -> ReadError {
-    ReadError::new(format!("the pickle is over the limit of {limit} {what}"))
 }
 
 fn from_io(error: io::Error) -> ReadError {

@@ -7,19 +7,20 @@ use super::{
     Format, IncidentKind, Labels, ReadError, Trace,
     builder::{Builder, Origin},
     error::quote,
-    input::{Input, peek},
     limits,
     rows::Rows,
 };
 use std::io::BufRead;
 
-/// How much of a file is searched for the header.
-const HEAD_BYTES: usize = 64 << 10;
 const DAY_US: u64 = 24 * 3600 * 1_000_000;
 
-pub(super) fn read(input: Input<'_>) -> Result<Trace, ReadError> {
-    let (head, input) = peek(input, HEAD_BYTES)?;
-    let (delimiter, columns) = find_header(&head)?;
+/// A log's delimiter and columns.
+pub(super) struct Header(u8, Columns);
+
+pub(super) fn read(
+    input: impl BufRead,
+    Header(delimiter, columns): Header,
+) -> Result<Trace, ReadError> {
     let mut log = Log {
         rows: Rows::new(input, delimiter),
         columns,
@@ -90,8 +91,8 @@ impl Columns {
     }
 }
 
-/// The delimiter and the columns of the first row that looks like a header.
-fn find_header(head: &[u8]) -> Result<(u8, Columns), ReadError> {
+/// The first row that looks like a header.
+pub(super) fn find_header(head: &[u8]) -> Result<Option<Header>, ReadError> {
     let mut nearest = None;
     for delimiter in *b",;\t|" {
         let mut rows = Rows::new(head, delimiter);
@@ -102,20 +103,26 @@ fn find_header(head: &[u8]) -> Result<(u8, Columns), ReadError> {
             let present = |name: &&&str| Columns::named(&rows, name).next().is_some();
             if Columns::NEEDED.iter().filter(present).count() >= 2 {
                 match Columns::from_header(&rows) {
-                    Ok(columns) => return Ok((delimiter, columns)),
+                    Ok(columns) => return Ok(Some(Header(delimiter, columns))),
                     Err(error) => nearest = nearest.or(Some(error)),
                 }
             }
         }
     }
-    Err(nearest.unwrap_or_else(|| {
-        ReadError::new(format!(
-            "neither a pickle nor an RMM log: found no header such as \
-             Thread,Time,Action,Pointer,Size,Stream in a file that starts {}",
-            quote(head)
-        ))
-        .on_line(1)
-    }))
+    nearest.map_or(Ok(None), Err)
+}
+
+/// Whether this starts RMM's other log, whose lines are `[thread][time][level] message`.
+pub(super) fn is_debug_log(head: &[u8]) -> bool {
+    const LEVELS: [&str; 6] = ["trace", "debug", "info", "warning", "error", "critical"];
+    let head = String::from_utf8_lossy(head);
+    let line = head.trim_start().lines().next().unwrap_or_default();
+    let fields = || {
+        line.split_inclusive(']')
+            .map_while(|field| field.strip_prefix('[')?.strip_suffix(']'))
+    };
+    fields().any(|field| LEVELS.contains(&field.trim()))
+        && fields().any(|field| parse_time_of_day(field.as_bytes()).is_some())
 }
 
 struct Log<R> {
@@ -128,8 +135,7 @@ struct Log<R> {
 impl<R: BufRead> Log<R> {
     fn take_row(&mut self) -> Result<(), ReadError> {
         if self.rows.line() > limits::EVENTS as u64 {
-            let cause = format!("over the limit of {} lines", limits::EVENTS);
-            return Err(ReadError::new(cause));
+            return Err(ReadError::over_limit(limits::EVENTS, "lines"));
         }
         let line = self.rows.line() as u32;
         // A stray quote would swallow the rows after it.
@@ -147,7 +153,7 @@ impl<R: BufRead> Log<R> {
         } else if self.rows.line() == self.columns.header_line {
             if self.columns.stream.is_none() {
                 let note = "there is no Stream column, so everything is on one stream";
-                self.builder.trace.notes.push(note.to_owned());
+                self.builder.note(note);
             }
         } else if self.rows.is_whole() || self.last_row_is_usable() {
             self.take_event(line)?;
@@ -186,7 +192,7 @@ impl<R: BufRead> Log<R> {
         let is = |name: &str| action.eq_ignore_ascii_case(name.as_bytes());
         let row = if is("allocate") {
             Row::Allocate
-        } else if is("free") {
+        } else if is("free") || is("deallocate") {
             Row::Free
         } else if is("allocate failure") {
             Row::Incident(IncidentKind::Failure)
@@ -217,6 +223,10 @@ impl<R: BufRead> Log<R> {
                 .tag(unguarded(self.rows.raw(index))),
             None => Labels::NONE,
         };
+        let held = self.extra(columns.held);
+        if let (Some(bytes), Row::Incident(_)) = (held, &row) {
+            self.builder.hold(bytes);
+        }
         match row {
             Row::Allocate => {
                 let (address, size) = (self.pointer()?, self.size()?);
@@ -238,7 +248,7 @@ impl<R: BufRead> Log<R> {
             }
             Row::EmptyCache => self.builder.empty_cache(origin)?,
         }
-        if let Some(bytes) = self.extra(columns.held) {
+        if let Some(bytes) = held {
             self.builder.hold(bytes);
         }
         Ok(())
@@ -281,12 +291,14 @@ impl<R: BufRead> Log<R> {
     }
 
     fn time_us(&mut self, line: u32) -> Option<u64> {
-        let time = parse_time(self.rows.field(self.columns.time?));
+        let text = self.rows.field(self.columns.time?);
+        let time_of_day = parse_time_of_day(text).map(|time| self.clock.since_first_midnight(time));
+        let time = time_of_day.or_else(|| parse_seconds(text));
         if time.is_none() {
-            let what = "ignored times that are not HH:MM:SS.micros";
+            let what = "ignored times that are neither HH:MM:SS.micros nor seconds";
             self.builder.remark(line, what);
         }
-        time.map(|time| self.clock.since_first_midnight(time))
+        time
     }
 
     fn pointer(&self) -> Result<u64, ReadError> {
@@ -383,7 +395,7 @@ fn parse_stream(text: &[u8]) -> Option<u64> {
 }
 
 /// Microseconds since midnight, from `HH:MM:SS.micros` or `HH:MM:SS:micros`.
-fn parse_time(text: &[u8]) -> Option<u64> {
+fn parse_time_of_day(text: &[u8]) -> Option<u64> {
     let mut parts = text.splitn(3, |&byte| byte == b':');
     let (hours, minutes) = (parts.next()?, parts.next()?);
     let mut parts = (parts.next()?).splitn(2, |byte| b":.,".contains(byte));
@@ -392,7 +404,17 @@ fn parse_time(text: &[u8]) -> Option<u64> {
         .try_fold(0u64, |sum, part| {
             sum.checked_mul(60)?.checked_add(parse_digits(part, 10)?)
         })?;
-    let fraction = parts.next().unwrap_or(b"0");
+    in_micros(seconds, parts.next())
+}
+
+/// Microseconds, from seconds since any time.
+fn parse_seconds(text: &[u8]) -> Option<u64> {
+    let mut parts = text.splitn(2, |byte| b".,".contains(byte));
+    in_micros(parse_digits(parts.next()?, 10)?, parts.next())
+}
+
+fn in_micros(seconds: u64, fraction: Option<&[u8]>) -> Option<u64> {
+    let fraction = fraction.unwrap_or(b"0");
     let fraction = &fraction[..fraction.len().min(6)];
     let micros = parse_digits(fraction, 10)? * 10u64.pow(6 - fraction.len() as u32);
     seconds.checked_mul(1_000_000)?.checked_add(micros)

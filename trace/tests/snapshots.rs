@@ -3,7 +3,7 @@
 mod common;
 
 use common::{LOG, Py, dict, entry, frames, gzip, list, segment, snapshot, zstd};
-use stowmem_trace::{Action, ReadError, Trace};
+use stowmem_trace::{Action, Devices, ReadError, Trace};
 
 fn read(bytes: &[u8]) -> Result<Trace, ReadError> {
     Trace::read(bytes, "run.pickle", None)
@@ -71,6 +71,35 @@ fn the_busiest_device_is_the_default_and_is_named() {
     assert_eq!(Trace::read(&bytes[..], "", Some(0)).unwrap().peak_live, 9);
     let error = Trace::read(&bytes[..], "", Some(1)).unwrap_err();
     assert!(error.cause.contains("its devices are 0, 2"));
+}
+
+#[test]
+fn a_device_that_ran_out_comes_before_a_busier_one() {
+    let busy = vec![entry("alloc", 16, 5), entry("free_completed", 16, 5)];
+    let bytes = snapshot(vec![], vec![busy, vec![entry("oom", 0, 9)]]);
+    assert_eq!(read(&bytes).unwrap().device, Some(1));
+    let all = Trace::read_devices(&bytes[..], "", Devices::All).unwrap();
+    let devices: Vec<_> = all.iter().map(|trace| trace.device).collect();
+    assert_eq!(devices, [Some(1), Some(0)]);
+}
+
+#[test]
+fn a_deep_stack_is_whole_and_is_named_after_the_users_own_frame() {
+    let mut stack = vec![("/env/site-packages/torch/nn/module.py", "call"); 200];
+    stack[1] = ("/env/site-packages/models/llama.py", "attend");
+    stack[199] = ("/home/app/train.py", "main");
+    let allocation = dict([
+        ("action", "alloc".into()),
+        ("addr", 16.into()),
+        ("size", 5.into()),
+        ("frames", frames(&stack)),
+    ]);
+    let trace = read(&snapshot(vec![], vec![vec![allocation]])).unwrap();
+    let label = &trace.labels[trace.blocks[0].label];
+    assert_eq!(
+        (&*label.name, &*label.via, label.stack.len()),
+        ("main (app/train.py:7)", "attend (models/llama.py:7)", 200)
+    );
 }
 
 #[test]

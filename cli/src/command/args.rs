@@ -5,6 +5,7 @@ use clap::{
     Arg, ArgAction, ArgMatches, Command, error::ErrorKind, parser::ValueSource, value_parser,
 };
 use std::path::PathBuf;
+use stowmem_trace::Devices;
 
 /// How large a device to assume.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,7 +34,7 @@ pub enum Task {
 pub struct Args {
     pub task: Task,
     pub file: PathBuf,
-    pub device: Option<u32>,
+    pub device: Option<Devices>,
     pub capacity: Option<Capacity>,
 }
 
@@ -106,11 +107,11 @@ fn command() -> Command {
             Arg::new("FILE")
                 .required(true)
                 .value_parser(value_parser!(PathBuf))
-                .help("An RMM log or a PyTorch memory snapshot: plain, zstd or gzip; - for standard input"),
+                .help("A PyTorch snapshot, profiler trace or memory timeline, or an RMM log: plain, zstd or gzip; - for standard input"),
             option("capacity", "SIZE", "The device's size: 24GiB, 1.05x (of peak live bytes), or min for the smallest that completes")
                 .value_parser(parse_capacity),
-            option("device", "N", "Which of a snapshot's devices to read [default: the busiest]")
-                .value_parser(value_parser!(u32)),
+            option("device", "N", "Which of the file's devices to read: a number, or cpu [default: one that ran out of memory, or else the busiest]")
+                .value_parser(parse_device),
         ])
     };
     Command::new("stowmem")
@@ -140,6 +141,15 @@ fn command() -> Command {
                     .default_value("report.html"),
             ),
         ])
+}
+
+fn parse_device(text: &str) -> Result<Devices, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "cpu" => Ok(Devices::Cpu),
+        text => (text.strip_prefix("cuda:").unwrap_or(text).parse())
+            .map(Devices::Numbered)
+            .map_err(|_| "expected a device's number, or cpu"),
+    }
 }
 
 fn parse_capacity(text: &str) -> Result<Capacity, &'static str> {

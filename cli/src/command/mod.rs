@@ -15,7 +15,7 @@ use std::{
     path::Path,
     process::ExitCode,
 };
-use stowmem_trace::{ReadError, Trace};
+use stowmem_trace::{Devices, ReadError, Trace};
 
 const DID_NOT_FIT: u8 = 1;
 const FAILED: u8 = 2;
@@ -102,18 +102,21 @@ impl Job {
         let path = args.file.display().to_string();
         let mut progress = Progress::on_stderr();
         progress.begin("reading".to_owned());
+        let devices = args.device.unwrap_or(Devices::First);
         let mut read = || {
             if path == "-" {
-                return Trace::read(progress.reading(io::stdin(), 0), &path, args.device);
+                return Trace::read_devices(progress.reading(io::stdin(), 0), &path, devices);
             }
             let file = File::open(&args.file)?;
             let len = file.metadata()?.len();
-            Trace::read(progress.reading(file, len), &path, args.device)
+            Trace::read_devices(progress.reading(file, len), &path, devices)
         };
-        let mut trace = read().map_err(|ReadError { line, cause }| match line {
-            Some(line) => format!("{path}:{line}: {cause}"),
-            None => format!("{path}: {cause}"),
-        })?;
+        let mut trace = read()
+            .map_err(|ReadError { line, cause }| match line {
+                Some(line) => format!("{path}:{line}: {cause}"),
+                None => format!("{path}: {cause}"),
+            })?
+            .swap_remove(0);
         if !matches!(args.task, Task::Report { .. }) {
             // Over a third of a long trace's memory, which only the report shows.
             (trace.times_us, trace.addresses) = (Vec::new(), Vec::new());
@@ -209,7 +212,7 @@ impl Job {
         json!({
             "trace": self.name,
             "format": trace.format.name(),
-            "device": trace.device,
+            "device": if trace.on_cpu { json!("cpu") } else { json!(trace.device) },
             "ops": trace.events.len(),
             "streams": trace.streams,
             "peak_live": trace.peak_live,

@@ -26,7 +26,8 @@ pub(super) fn to_json(
         shown.sort_unstable();
     }
     let blocks = || shown.iter().map(|&index| (index, trace.blocks[index]));
-    let recorded = blocks().map(|(index, block)| (trace.addresses[index], block.size));
+    let recorded =
+        blocks().map_while(|(index, block)| Some((*trace.addresses.get(index)?, block.size)));
     let heap = blocks().map_while(|(index, block)| Some((*placed.get(index)?, block.size)));
     let lives = || shown.iter().map(|&index| lives[index]);
     json!({

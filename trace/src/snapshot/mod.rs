@@ -5,48 +5,97 @@
 //!     was there before the recording began. Those come first, in address order.
 //! S3. What the program held is worked backwards from its final segments.
 
+mod annotations;
+mod pools;
 mod record;
 mod stacks;
 
 use super::{
-    Format, IncidentKind, LabelId, Labels, ReadError, Trace,
+    Devices, Format, Held, IncidentKind, LabelId, Labels, ReadError, Trace,
     builder::{Builder, Origin},
+    devices::Candidate,
     error::quote,
-    pickle::{Pickle, Value},
+    objects::{Document, Value},
 };
 use hashbrown::HashSet;
+use pools::Pools;
 use record::{Record, Walk};
 use stacks::Stacks;
 use std::collections::BTreeMap;
 
-pub(super) fn read(pickle: &Pickle, device: Option<u32>) -> Result<Trace, ReadError> {
-    let walk = Walk::new(pickle);
-    let mut devices = devices(&walk, pickle.root)
+pub(super) fn read(document: &Document, wanted: Devices) -> Result<Vec<Trace>, ReadError> {
+    let walk = Walk::new(&document.objects);
+    let devices = devices(&walk, document.root)
         .map_err(|error| error.within("not a PyTorch memory snapshot"))?;
-    let mut reader = Reader {
-        walk: &walk,
-        builder: Builder::new(Format::Snapshot),
-        stacks: Stacks::default(),
-        held: 0,
+    let is_failure = |&entry: &Value| {
+        walk.record(entry, "it")
+            .is_ok_and(|entry| entry.text("action") == Some(b"oom"))
     };
-    let number = choose(&devices, device, &mut reader.builder.trace.notes)?;
-    reader.builder.trace.device = Some(number);
-    let Device {
-        segments, entries, ..
-    } = devices.remove(&number).unwrap_or_default();
+    let candidates = devices.iter().map(|(&number, device)| Candidate {
+        number: Some(number),
+        failed: devices.len() > 1 && device.entries.iter().any(is_failure),
+        entries: device.entries.len(),
+        held: device.held,
+    });
+    let root = walk.record(document.root, "it").ok();
+    wanted.read(candidates.collect(), |number| {
+        read_device(&walk, root, &devices[&number.unwrap_or(0)])
+    })
+}
 
+fn read_device<'a>(
+    walk: &Walk<'a>,
+    root: Option<Record<'a>>,
+    device: &Device<'a>,
+) -> Result<Trace, ReadError> {
     let in_entry =
         |index: usize| move |error: ReadError| error.within(format!("trace entry {}", index + 1));
-    let entries = (entries.iter().enumerate())
-        .map(|(index, &entry)| Entry::read(&walk, entry).map_err(in_entry(index)))
+    let mut entries = (device.entries.iter().enumerate())
+        .map(|(index, &entry)| Entry::read(walk, entry).map_err(in_entry(index)))
         .collect::<Result<Vec<_>, _>>()?;
-    reader.take_beginning(&segments, &entries)?;
+    let mut pools = Pools::default();
+    pools.assign(walk, &device.segments, &mut entries)?;
+    let mut builder = Builder::new(Format::Snapshot);
+    builder.trace.pools = pools.list();
+    builder.trace.expandable_segments = expandable_segments(walk, root, device, &entries);
+    let mut reader = Reader {
+        walk,
+        stacks: Stacks::default(),
+        held: 0,
+        pools_hold: vec![0; builder.trace.pools.len() + 1],
+        pools,
+        builder,
+    };
+    reader.take_beginning(&device.segments, &entries)?;
     for (index, entry) in entries.iter().enumerate() {
-        reader
-            .take(entry, index as u32 + 1)
-            .map_err(in_entry(index))?;
+        (reader.take(entry, index as u32 + 1)).map_err(in_entry(index))?;
     }
-    reader.builder.finish()
+    let mut builder = reader.builder;
+    if let Some(list) = root.and_then(|root| root.get("external_annotations"))
+        && let Err(error) = annotations::add(walk, list, &mut builder)
+    {
+        builder.note(format!("left out annotations: {error}"));
+    }
+    builder.finish()
+}
+
+/// What the segments show counts for more than the setting, which can be changed mid-run.
+fn expandable_segments(
+    walk: &Walk<'_>,
+    root: Option<Record<'_>>,
+    device: &Device<'_>,
+    entries: &[Entry<'_>],
+) -> Option<bool> {
+    let maps = entries
+        .iter()
+        .any(|entry| entry.record.text("action") == Some(b"segment_map"));
+    let segments = device
+        .segments
+        .iter()
+        .filter_map(|segment| segment.number("is_expandable"));
+    let settings = root.and_then(|root| walk.record(root.get("allocator_settings")?, "it").ok());
+    let setting = settings.and_then(|settings| settings.number("expandable_segments"));
+    (segments.chain(setting).chain(maps.then_some(1)).max()).map(|flag| flag != 0)
 }
 
 /// One device's part of a snapshot.
@@ -63,7 +112,7 @@ fn devices<'a>(walk: &Walk<'a>, root: Value) -> Result<BTreeMap<u32, Device<'a>>
     let (segments, traces) = match root {
         Value::List(_) => (root, None),
         _ => {
-            let root = walk.record(root, "the pickled value")?;
+            let root = walk.record(root, "the outermost value")?;
             (root.need("segments")?, root.get("device_traces"))
         }
     };
@@ -87,40 +136,11 @@ fn devices<'a>(walk: &Walk<'a>, root: Value) -> Result<BTreeMap<u32, Device<'a>>
     Ok(devices)
 }
 
-fn choose(
-    devices: &BTreeMap<u32, Device<'_>>,
-    asked: Option<u32>,
-    notes: &mut Vec<String>,
-) -> Result<u32, ReadError> {
-    let busiest =
-        (devices.iter().rev()).max_by_key(|(_, device)| (device.entries.len(), device.held));
-    let Some((&busiest, _)) = busiest else {
-        return Err(ReadError::new(
-            "there are no allocations: the snapshot is empty",
-        ));
-    };
-    let numbers: Vec<_> = devices.keys().take(64).map(u32::to_string).collect();
-    let numbers = numbers.join(", ");
-    match asked {
-        Some(asked) if devices.contains_key(&asked) => Ok(asked),
-        Some(asked) => Err(ReadError::new(format!(
-            "the snapshot has nothing on device {asked}; its devices are {numbers}"
-        ))),
-        None => {
-            if devices.len() > 1 {
-                notes.push(format!(
-                    "using device {busiest}, the busiest of devices {numbers}; choose with --device"
-                ));
-            }
-            Ok(busiest)
-        }
-    }
-}
-
 /// One entry of a device's trace.
 struct Entry<'a> {
     kind: Kind,
     size: u64,
+    pool: u16,
     record: Record<'a>,
 }
 
@@ -157,7 +177,12 @@ impl<'a> Entry<'a> {
             Kind::Redundant | Kind::Unknown => 0,
             _ => record.need_number("size")?,
         };
-        Ok(Self { kind, size, record })
+        Ok(Self {
+            kind,
+            size,
+            pool: 0,
+            record,
+        })
     }
 
     fn growth(&self) -> i128 {
@@ -175,31 +200,20 @@ impl<'a> Entry<'a> {
 
 /// A block from before the recording began.
 struct Early {
-    origin: Origin,
     size: u64,
+    stream: u64,
     label: LabelId,
-}
-
-impl Early {
-    fn new(size: u64, stream: u64, label: LabelId) -> Self {
-        let origin = Origin {
-            line: 0,
-            stream,
-            time_us: None,
-        };
-        Self {
-            origin,
-            size,
-            label,
-        }
-    }
+    pool: u16,
 }
 
 struct Reader<'a, 'w> {
     walk: &'w Walk<'a>,
     builder: Builder,
     stacks: Stacks,
+    pools: Pools,
     held: i128,
+    /// By the pool's number.
+    pools_hold: Vec<i128>,
 }
 
 impl<'a> Reader<'a, '_> {
@@ -211,13 +225,19 @@ impl<'a> Reader<'a, '_> {
     ) -> Result<(), ReadError> {
         let (mut seen, mut early) = (HashSet::new(), BTreeMap::new());
         for entry in entries {
-            self.held -= entry.growth();
+            self.count(-entry.growth(), entry.pool);
             match entry.kind {
                 Kind::Allocate { address } => drop(seen.insert(address)),
                 Kind::Free { address } if seen.insert(address) => {
+                    let (size, stream, pool) = (entry.size, entry.stream(), entry.pool);
                     early.insert(
                         address,
-                        Early::new(entry.size, entry.stream(), Labels::NONE),
+                        Early {
+                            size,
+                            stream,
+                            label: Labels::NONE,
+                            pool,
+                        },
                     );
                 }
                 _ => {}
@@ -228,22 +248,23 @@ impl<'a> Reader<'a, '_> {
                 .map_err(|error| error.within("in a segment"))?;
         }
 
-        self.hold(0);
-        for (address, block) in early {
-            (self.builder).allocate(block.origin, address, block.size, block.label)?;
+        for pool in 0..self.pools_hold.len() {
+            self.hold(0, pool as u16);
         }
-        let trace = &mut self.builder.trace;
-        trace.blocks_before = trace.blocks.len();
+        for (address, block) in early {
+            self.allocate(
+                Origin::before(block.stream),
+                address,
+                block.size,
+                block.label,
+                block.pool,
+            )?;
+        }
+        self.builder.begin_recording();
         if (entries.iter())
             .all(|entry| !matches!(entry.kind, Kind::Allocate { .. } | Kind::Free { .. }))
         {
-            let note = "the snapshot has no allocation events, so its live blocks are taken in address order";
-            trace.notes.push(note.to_owned());
-        } else if trace.blocks_before > 0 {
-            trace.notes.push(format!(
-                "the recording began mid-run: {} blocks that were already live come first",
-                trace.blocks_before
-            ));
+            self.builder.note("the snapshot has no allocation events, so its live blocks are taken in address order");
         }
         Ok(())
     }
@@ -254,7 +275,11 @@ impl<'a> Reader<'a, '_> {
         seen: &HashSet<u64>,
         early: &mut BTreeMap<u64, Early>,
     ) -> Result<(), ReadError> {
-        self.held += i128::from(segment.need_number("total_size")?);
+        let pool = self
+            .pools
+            .named(self.walk, segment, "segment_pool_id")?
+            .unwrap_or(0);
+        self.count(segment.need_number("total_size")?.into(), pool);
         let stream = segment.number("stream").unwrap_or(0);
         let mut next = segment.need_number("address")?;
         for &block in self.walk.list(segment.need("blocks")?, "\"blocks\"")? {
@@ -277,7 +302,15 @@ impl<'a> Reader<'a, '_> {
                 .or_else(|| latest?.number("real_size"))
                 .unwrap_or(extent);
             let label = self.label(latest.unwrap_or(block))?;
-            early.insert(address, Early::new(size, stream, label));
+            early.insert(
+                address,
+                Early {
+                    size,
+                    stream,
+                    label,
+                    pool,
+                },
+            );
         }
         Ok(())
     }
@@ -290,20 +323,13 @@ impl<'a> Reader<'a, '_> {
         };
         match entry.kind {
             Kind::Allocate { address } => {
-                if self.builder.is_live(address) {
-                    self.builder.remark(
-                        line,
-                        "blocks allocated again with no free between, which was added",
-                    );
-                    self.builder.free(origin, address, None)?;
-                }
                 let label = self.label(entry.record)?;
-                self.builder.allocate(origin, address, entry.size, label)?;
+                self.allocate(origin, address, entry.size, label, entry.pool)?;
             }
             Kind::Free { address } => self.builder.free(origin, address, Some(entry.size))?,
-            Kind::Grow | Kind::Shrink => drop(self.hold(entry.growth())),
+            Kind::Grow | Kind::Shrink => drop(self.hold(entry.growth(), entry.pool)),
             Kind::Failure => {
-                let held = self.hold(0);
+                let held = self.hold(0, 0);
                 let capacity =
                     (entry.record.number("device_free")).map(|free| held.saturating_add(free));
                 let label = self.label(entry.record)?;
@@ -327,12 +353,38 @@ impl<'a> Reader<'a, '_> {
         Ok(())
     }
 
-    /// Changes what the program holds, and gives the new figure.
-    fn hold(&mut self, growth: i128) -> u64 {
+    fn allocate(
+        &mut self,
+        origin: Origin,
+        address: u64,
+        size: u64,
+        label: LabelId,
+        pool: u16,
+    ) -> Result<(), ReadError> {
+        self.builder.allocate_over(origin, address, size, label)?;
+        let trace = &mut self.builder.trace;
+        if !trace.pools.is_empty() {
+            trace.block_pools.resize(trace.blocks.len(), pool);
+        }
+        Ok(())
+    }
+
+    /// Changes what a pool holds, and gives the program's new total.
+    fn hold(&mut self, growth: i128, pool: u16) -> u64 {
+        let clamp = |held: i128| held.clamp(0, u64::MAX.into()) as u64;
+        self.count(growth, pool);
+        self.builder.hold(clamp(self.held));
+        if let Some(private) = usize::from(pool).checked_sub(1) {
+            let trace = &mut self.builder.trace;
+            let (at, bytes) = (trace.events.len(), clamp(self.pools_hold[private + 1]));
+            trace.pools[private].held.push(Held { at, bytes });
+        }
+        clamp(self.held)
+    }
+
+    fn count(&mut self, growth: i128, pool: u16) {
         self.held += growth;
-        let held = self.held.clamp(0, u64::MAX.into()) as u64;
-        self.builder.hold(held);
-        held
+        self.pools_hold[usize::from(pool)] += growth;
     }
 
     fn label(&mut self, owner: Record<'a>) -> Result<LabelId, ReadError> {

@@ -5,9 +5,9 @@
 
 use crate::{
     ReadError, limits,
-    pickle::{Objects, Pickle, Value},
+    objects::{Objects, Value},
 };
-use std::cell::Cell;
+use std::{cell::Cell, rc::Rc};
 
 pub(super) struct Walk<'a> {
     objects: &'a Objects,
@@ -15,11 +15,11 @@ pub(super) struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(pickle: &'a Pickle) -> Self {
+    pub fn new(objects: &'a Objects) -> Self {
         const FLOOR: u64 = 64 << 20;
         Self {
-            objects: &pickle.objects,
-            bytes_left: Cell::new(FLOOR + pickle.bytes * limits::PICKLE_SHARING),
+            objects,
+            bytes_left: Cell::new(FLOOR + objects.bytes * limits::PICKLE_SHARING),
         }
     }
 
@@ -53,6 +53,14 @@ impl<'a> Walk<'a> {
         }
     }
 
+    /// A list of two numbers.
+    pub fn pair(&self, value: Value) -> Option<[u64; 2]> {
+        let &[first, second] = self.objects.items(value) else {
+            return None;
+        };
+        Some([self.objects.number(first)?, self.objects.number(second)?])
+    }
+
     fn items(&self, value: Value) -> Result<&'a [Value], ReadError> {
         let items = self.objects.items(value);
         self.charge(size_of_val(items))?;
@@ -80,6 +88,12 @@ impl<'a> Record<'a> {
 
     pub fn text(&self, key: &str) -> Option<&'a [u8]> {
         self.objects.text(self.get(key)?)
+    }
+
+    /// The start of a string, to name something by.
+    pub fn short_text(&self, key: &str) -> Option<Rc<str>> {
+        let text = self.text(key)?;
+        Some(String::from_utf8_lossy(&text[..text.len().min(limits::NAME_BYTES)]).into())
     }
 
     pub fn need(&self, key: &str) -> Result<Value, ReadError> {
