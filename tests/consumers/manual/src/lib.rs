@@ -27,6 +27,7 @@ pages! {
     with_cudarc: "docs/cudarc.md",
     firmware: "docs/firmware.md",
     graphs: "docs/graphs.md",
+    migrating: "docs/migrating.md",
     recording: "docs/recording.md",
     sparse: "docs/sparse.md",
     spilling: "docs/spilling.md",
