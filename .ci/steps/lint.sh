@@ -14,3 +14,6 @@ tools=target/python-lint
 git ls-files -z '*.py' | xargs -0 $tools/bin/ruff check
 # Each folder holds scripts that import one another. PyTorch itself is not installed.
 git ls-files '*.py' | xargs dirname | sort -u | xargs -n1 $tools/bin/mypy --strict --ignore-missing-imports
+
+[ -x target/actionlint/bin/actionlint ] || micromamba create -q -y -p "$PWD/target/actionlint" -c conda-forge --no-deps actionlint
+target/actionlint/bin/actionlint
