@@ -14,7 +14,7 @@ pub enum Error {
     ZeroSize,
     /// The size, once rounded or added to an address, passes 2⁶⁴.
     SizeOverflow { requested_bytes: u64 },
-    /// An alignment that is not a power of two.
+    /// An alignment that is not a power of two, or is more than the backend can give.
     BadAlignment { align: u64 },
     /// A name longer than [`Name::MAX_LEN`].
     NameTooLong { len: usize },
@@ -154,6 +154,9 @@ impl fmt::Display for Error {
                     f,
                     "{requested_bytes} bytes overflow the 64-bit address space"
                 )
+            }
+            Self::BadAlignment { align } if align.is_power_of_two() => {
+                write!(f, "alignment {align} is more than the backend can give")
             }
             Self::BadAlignment { align } => write!(f, "alignment {align} is not a power of two"),
             Self::NameTooLong { len } => {

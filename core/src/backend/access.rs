@@ -58,4 +58,30 @@ pub unsafe trait Copies {
 pub unsafe trait HostAccess: Backend {
     /// The host's pointer to `address`.
     fn pointer(&self, address: u64) -> NonNull<u8>;
+
+    /// Whether the host and the device see each other's finished writes without
+    /// [`HostAccess::flush`] and [`HostAccess::invalidate`]. It never changes.
+    fn is_coherent(&self) -> bool {
+        true
+    }
+
+    /// Shows the device what the host wrote to a range.
+    ///
+    /// # Safety
+    /// The range is in memory that is out. It may be widened to multiples of 256, and no
+    /// work uses the wider range.
+    unsafe fn flush(&self, address: u64, size: u64) -> Result<(), Error> {
+        let _ = (address, size);
+        Ok(())
+    }
+
+    /// Shows the host what finished work wrote to a range.
+    ///
+    /// # Safety
+    /// The range is in memory that is out. It may be widened to multiples of 256, and the
+    /// host has flushed all that it wrote to the wider range.
+    unsafe fn invalidate(&self, address: u64, size: u64) -> Result<(), Error> {
+        let _ = (address, size);
+        Ok(())
+    }
 }

@@ -96,7 +96,8 @@ impl core::ops::BitOr for Capabilities {
 /// optional traits describe the same memory, and each accessor gives the same
 /// answer every time.
 pub unsafe trait Backend {
-    /// Gets a region. Any size and alignment must give a region or an error.
+    /// Gets a region. Any size and alignment must give a region or an error. An alignment above
+    /// both 256 and the granule may be refused, with [`Error::BadAlignment`].
     fn acquire(&self, request: Request<'_>) -> Result<Region, Error>;
 
     /// As [`Backend::acquire`], for a backend with [`Capabilities::MARKS`] to
@@ -165,7 +166,7 @@ pub unsafe trait Backend {
     }
 
     /// Host memory that this device copies to and from without blocking: pinned
-    /// memory, on CUDA. It has [`HostAccess`], and is as thread-safe as `self`.
+    /// memory, on CUDA. It has coherent [`HostAccess`], and is as thread-safe as `self`.
     fn host_memory(&self) -> Option<&dyn Backend> {
         None
     }

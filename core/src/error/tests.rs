@@ -35,7 +35,16 @@ fn an_error_says_its_cause_and_whether_freeing_could_help() {
         (over(29, 5), "20 of 29 in use, 5 of them idle", false),
         (pinned, "30 bytes requested of \"tenant\"", true),
         (no_disk, "out of disk space", true),
-        (Error::BadAlignment { align: 3 }, "alignment 3", false),
+        (
+            Error::BadAlignment { align: 3 },
+            "alignment 3 is not a power",
+            false,
+        ),
+        (
+            Error::BadAlignment { align: 4096 },
+            "4096 is more than",
+            false,
+        ),
     ] {
         assert!(error.to_string().contains(text), "{error}");
         assert_eq!((error.is_shortage(), error.is_ruin()), (shortage, false));

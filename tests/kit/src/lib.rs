@@ -11,3 +11,10 @@ pub mod model;
 
 pub use backend::{check_backend, fuzz_backend};
 pub use failure::Failure;
+
+use stowmem_core::Error;
+
+/// Whether a backend refused an alignment that it may refuse. A heap asks for 256 by itself.
+fn is_past_largest_alignment(error: Error) -> bool {
+    matches!(error, Error::BadAlignment { align } if align > 256 && align.is_power_of_two())
+}

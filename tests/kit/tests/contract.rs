@@ -11,6 +11,8 @@ use stowmem_testkit::{Failure, contract};
 #[derive(Clone, Copy, PartialEq)]
 enum Flaw {
     None,
+    /// It refuses larger alignments than this.
+    AlignsTo(u64),
     IgnoresAlignment,
     OverstatesSize,
     Leaks,
@@ -28,6 +30,10 @@ struct Flawed(Sim, Flaw, RefCell<Vec<Region>>);
 // SAFETY: see above.
 unsafe impl Backend for Flawed {
     fn acquire(&self, request: Request<'_>) -> Result<Region, Error> {
+        let align = request.alignment();
+        if matches!(self.1, Flaw::AlignsTo(most) if align > most) {
+            return Err(Error::BadAlignment { align });
+        }
         let mut region = match (self.0.acquire(request), self.1) {
             (Err(_), Flaw::HidesShortage) => return Err(Error::Unsupported("that")),
             (result, _) => result?,
@@ -209,4 +215,16 @@ fn what_a_backend_lacks_is_reported_as_skipped() {
             .skipped
             .contains(&("mapped_chunks_join_into_one_range", "pages"))
     );
+}
+
+#[test]
+fn the_contract_and_the_model_agree_on_the_largest_alignment() {
+    for (most, is_sound) in [(128, false), (256, true), (4096, true)] {
+        let sim = Sim::builder().capacity(64 * MIB).build().unwrap();
+        let backend = Flawed(sim, Flaw::AlignsTo(most), RefCell::default());
+        let script = stowmem_testkit::model::script(1, 600);
+        assert_eq!(contract::check(&backend).is_ok(), is_sound);
+        let modelled = stowmem_testkit::fuzz_backend(&backend, &script);
+        assert_eq!(modelled.is_ok(), is_sound, "{modelled:?}");
+    }
 }

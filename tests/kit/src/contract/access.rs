@@ -59,7 +59,14 @@ pub(super) fn host_pointers_lead_to_the_same_bytes(rig: &Rig<'_>) -> Outcome {
     // SAFETY: the region is new, and long enough.
     unsafe {
         start.as_ptr().copy_from(bytes.as_ptr(), bytes.len());
-        rig.expect(region.address + 4100, &bytes[4100..])
+        access.flush(region.address, 5000)?;
+        rig.expect(region.address + 4100, &bytes[4100..])?;
+        rig.write(region.address + 301, &bytes[..99])?;
+        access.invalidate(region.address + 301, 99)?;
+        same(
+            std::slice::from_raw_parts(start.as_ptr().add(301), 99),
+            &bytes[..99],
+        )
     }
 }
 
@@ -69,8 +76,9 @@ pub(super) fn host_memory_is_a_backend_that_the_host_can_use(rig: &Rig<'_>) -> O
         .host_memory()
         .ok_or(Stop::Lacks("host memory"))?;
     ensure!(
-        host.host_access().is_some(),
-        "its host memory has no host access"
+        host.host_access()
+            .is_some_and(|access| access.is_coherent()),
+        "its host memory has no coherent host access"
     );
     Rig::run(host, regions_are_large_enough_aligned_and_apart)?;
     Rig::run(host, super::regions::any_request_gives_a_region_or_an_error)?;

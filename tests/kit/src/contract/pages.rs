@@ -42,10 +42,13 @@ impl<'a> Rig<'a> {
 }
 
 pub(super) fn reservations_are_aligned_apart_and_free(rig: &Rig<'_>) -> Outcome {
-    let (_, page) = rig.pages()?;
+    let (pages, page) = rig.pages()?;
     let mut ranges = Vec::new();
     // On a small device, these would leave no room for the region if they cost memory.
-    for size in [page, 3 * page, 64 * page] {
+    let most = pages
+        .reservation_hint()
+        .map_or(64, |bytes| (bytes / page).clamp(1, 64));
+    for size in [1, most.min(3), most].map(|count| count * page) {
         let address = rig.reservation(size)?;
         ensure!(
             address.is_multiple_of(page),

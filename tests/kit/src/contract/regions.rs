@@ -1,6 +1,7 @@
 //! The promises of `Backend` itself.
 
 use super::rig::{Outcome, Rig, Stop, ensure};
+use crate::is_past_largest_alignment;
 use stowmem_core::backend::{RawStream, Region};
 use stowmem_core::{Backend, Error, MIB, Request};
 
@@ -31,6 +32,13 @@ pub(super) fn check_apart(mut ranges: Vec<(u64, u64)>) -> Outcome {
     Ok(())
 }
 
+/// A backend may have a largest alignment, or no room at a large one. The model allows the same.
+fn may_refuse_alignment(error: Error) -> bool {
+    is_past_largest_alignment(error)
+        || error.is_out_of_memory()
+        || matches!(error, Error::Backend(_))
+}
+
 pub(super) fn regions_are_large_enough_aligned_and_apart(rig: &Rig<'_>) -> Outcome {
     let granule = rig.backend.granule();
     ensure!(granule.is_power_of_two(), "the granularity is {granule}");
@@ -39,8 +47,7 @@ pub(super) fn regions_are_large_enough_aligned_and_apart(rig: &Rig<'_>) -> Outco
     let mut ranges = Vec::new();
     for request in plain.into_iter().chain(aligned) {
         let region = match rig.region_of(rig.backend, request) {
-            // A backend may have a largest alignment.
-            Err(_) if request.alignment() > granule => continue,
+            Err(error) if request.alignment() > granule && may_refuse_alignment(error) => continue,
             result => result?,
         };
         check_region(rig.backend, request, region)?;

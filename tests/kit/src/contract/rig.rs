@@ -214,13 +214,10 @@ impl<'a> Rig<'a> {
         self.settle()?;
         if let (None, Some(access)) = (self.backend.copies(), self.backend.host_access()) {
             // SAFETY: the caller's promise, and nothing is running.
-            unsafe {
-                access
-                    .pointer(to)
-                    .as_ptr()
-                    .copy_from(bytes.as_ptr(), bytes.len())
+            return unsafe {
+                (access.pointer(to).as_ptr()).copy_from(bytes.as_ptr(), bytes.len());
+                Ok(access.flush(to, bytes.len() as u64)?)
             };
-            return Ok(());
         }
         let (copies, from) = (self.copies()?, self.staging(bytes)?.0.as_ptr());
         // SAFETY: the caller's promise, and nothing is running.
@@ -236,7 +233,11 @@ impl<'a> Rig<'a> {
         self.settle()?;
         let len = expected.len();
         let found = match (self.backend.copies(), self.backend.host_access()) {
-            (None, Some(access)) => Staging(NonNull::slice_from_raw_parts(access.pointer(at), len)),
+            (None, Some(access)) => {
+                // SAFETY: the caller's promise, and every write is flushed.
+                unsafe { access.invalidate(at, len as u64) }?;
+                Staging(NonNull::slice_from_raw_parts(access.pointer(at), len))
+            }
             // SAFETY: the caller's promise, and nothing is running.
             _ => unsafe { self.download(RawStream::DEFAULT, at, len) }?,
         };

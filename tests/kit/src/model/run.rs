@@ -3,6 +3,7 @@
 use super::ledger::{Ledger, Live, span};
 use super::script::{Action, Ask, actions};
 use super::{Failure, Plan, Subject, Summary, Verdict, ensure};
+use crate::is_past_largest_alignment;
 use stowmem_core::{BareHeap, Block, Error, Growing, Mark, RawBlock, Request, Timeline};
 
 pub(super) struct Run<'a, S> {
@@ -97,7 +98,7 @@ impl<'a, S: Subject> Run<'a, S> {
                             | Error::Backend(_)
                     );
                     ensure!(
-                        lacking || error.is_out_of_memory(),
+                        lacking || error.is_out_of_memory() || is_past_largest_alignment(error),
                         "a sound request failed: {error}"
                     );
                     self.summary.refusals += 1;
@@ -174,7 +175,7 @@ impl<'a, S: Subject> Run<'a, S> {
         let outcome = self.pool.alloc_with(bad[which], &mut self.ledger.clock);
         let named = match outcome {
             Err(Error::ZeroSize) => which == 0,
-            Err(Error::BadAlignment { .. }) => which == 1 || which == 2,
+            Err(Error::BadAlignment { .. }) => matches!(which, 1 | 2 | 4),
             Err(_) => which > 2,
             Ok(_) => false,
         };
