@@ -1,9 +1,30 @@
 #!/bin/sh
-# run.sh [TRACE]...: on a GPU, run the contract suite, time the driver, replay the bundled traces
-# and any others beside the driver's own allocators, and time spilling.
+# run.sh [TRACE]...: check stowmem on this machine's GPU, through CUDA and through Vulkan. An
+# interface that has no device is skipped, and with neither it fails.
 # It runs from the folder that `tests/gpu.sh --pack` makes.
 set -eu
 here=$(dirname "$0")
-STOWMEM_REQUIRE_GPU=1 "$here/contract" --exact cuda_keeps_the_contract_on_a_gpu
-"$here/gpu_report" "$here"/traces/*.zst "$@"
-"$here/spill" "${TMPDIR:-/tmp}" "${SPILL_MIB:-2048}"
+found=
+
+has_device() {
+  printf '%s\n' Thread,Time,Action,Pointer,Size,Stream 1,00:00:00.000001,allocate,0x1000,256,0x0 |
+    "$here/stowmem" replay - --backend "$1" >/dev/null || { echo "SKIPPED $1" >&2; return 1; }
+  found=yes
+}
+
+if has_device cuda; then
+  STOWMEM_REQUIRE_GPU=1 "$here/contract" --exact cuda_keeps_the_contract_on_a_gpu
+  "$here/gpu_report" "$here"/traces/*.zst "$@"
+  "$here/spill" "${TMPDIR:-/tmp}" "${SPILL_MIB:-2048}"
+fi
+
+if has_device vulkan; then
+  "$here/backend"
+  "$here/vulkan"
+  "$here/vulkan" --no-pages
+  for trace in "$here"/traces/*.zst "$@"; do
+    # Status 1 says that the trace is larger than the device.
+    "$here/stowmem" replay "$trace" --backend vulkan || [ $? = 1 ]
+  done
+fi
+[ -n "$found" ]

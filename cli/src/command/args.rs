@@ -45,10 +45,13 @@ pub fn parse() -> Args {
     let task = match name {
         "replay"
             if matches.value_source("gpu") == Some(ValueSource::CommandLine)
-                && given::<String>(matches, "backend") != "cuda" =>
+                && !["cuda", "vulkan"].contains(&&*given::<String>(matches, "backend")) =>
         {
             command()
-                .error(ErrorKind::ArgumentConflict, "--gpu needs --backend cuda")
+                .error(
+                    ErrorKind::ArgumentConflict,
+                    "--gpu needs --backend cuda or vulkan",
+                )
                 .exit()
         }
         "replay" => Task::Replay {
@@ -76,8 +79,13 @@ pub fn parse() -> Args {
     }
 }
 
-fn memories(gpu: usize) -> [Memory; 3] {
-    [Memory::Sim, Memory::Host, Memory::Cuda(gpu)]
+fn memories(gpu: usize) -> [Memory; 4] {
+    [
+        Memory::Sim,
+        Memory::Host,
+        Memory::Cuda(gpu),
+        Memory::Vulkan(gpu),
+    ]
 }
 
 fn given<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, id: &str) -> T {
@@ -128,7 +136,7 @@ fn command() -> Command {
                 option("allocator", "NAME", "Which allocator runs the trace")
                     .value_parser(Allocator::ALL.map(Allocator::name))
                     .default_value("heap"),
-                option("gpu", "N", "Which GPU the cuda backend uses")
+                option("gpu", "N", "Which GPU the cuda or vulkan backend uses")
                     .value_parser(value_parser!(usize))
                     .default_value("0"),
                 json.clone(),

@@ -54,6 +54,8 @@ pub enum Memory {
     Host,
     /// The CUDA device with this ordinal.
     Cuda(usize),
+    /// The Vulkan device with this number.
+    Vulkan(usize),
 }
 
 impl Memory {
@@ -63,6 +65,7 @@ impl Memory {
             Self::Sim => "sim",
             Self::Host => "host",
             Self::Cuda(_) => "cuda",
+            Self::Vulkan(_) => "vulkan",
         }
     }
 }

@@ -9,7 +9,10 @@
 
 use super::Fault;
 use std::{cell::Cell, collections::BTreeMap};
-use stowmem::{Backend, Error, RawStream, core::backend::Copies};
+use stowmem::{
+    Backend, Error, RawStream,
+    backend::{Copies, Region},
+};
 
 const STAGING_WORDS: usize = 8192;
 
@@ -37,7 +40,9 @@ pub(super) struct Stamps<'a> {
     backend: &'a dyn Backend,
     copies: &'a dyn Copies,
     live: BTreeMap<u64, Stamp>,
-    staging: Vec<Cell<[u8; 8]>>,
+    /// Where `staging` lies: in the memory that the device copies to and from without blocking.
+    host: (&'a dyn Backend, Region),
+    staging: &'a [Cell<[u8; 8]>],
     staged: usize,
     /// For each word on its way back: its index in `staging`, its length and its stamp.
     expected: Vec<(usize, usize, Stamp)>,
@@ -47,11 +52,19 @@ pub(super) struct Stamps<'a> {
 
 impl<'a> Stamps<'a> {
     pub fn new(backend: &'a dyn Backend) -> Result<Self, Error> {
+        let copies = backend.copies().ok_or(Error::Unsupported("copies"))?;
+        let (host, access) = (backend.host_memory())
+            .and_then(|host| Some((host, host.host_access()?)))
+            .ok_or(Error::Unsupported("host memory"))?;
+        let region = host.acquire((STAGING_WORDS as u64 * 8).into())?;
+        let first = access.pointer(region.address).cast().as_ptr();
         Ok(Self {
             backend,
-            copies: backend.copies().ok_or(Error::Unsupported("copies"))?,
+            copies,
+            host: (host, region),
             live: BTreeMap::new(),
-            staging: vec![Cell::default(); STAGING_WORDS],
+            // SAFETY: the region is this long, initialised, and ours until we are dropped.
+            staging: unsafe { std::slice::from_raw_parts(first, STAGING_WORDS) },
             staged: 0,
             expected: Vec::new(),
             written: 0,
@@ -150,9 +163,11 @@ impl<'a> Stamps<'a> {
 
 impl Drop for Stamps<'_> {
     fn drop(&mut self) {
-        if self.wait().is_err() {
-            // Copies may still be running (M1).
-            std::mem::take(&mut self.staging).leak();
+        // After a failed wait, copies may still be running (M1).
+        if self.wait().is_ok() {
+            let (host, region) = self.host;
+            // SAFETY: the region is from there, and its copies have ended. A refusal only leaks it.
+            let _ = unsafe { host.release(region) };
         }
     }
 }

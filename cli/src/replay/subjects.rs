@@ -8,6 +8,7 @@ use stowmem::{
     host::Host,
     sim::{Call, Sim},
 };
+use stowmem_vulkan::Vulkan;
 
 /// At most a quarter is lost to rounding.
 const CLASSES_PER_DOUBLING: u32 = 4;
@@ -41,6 +42,7 @@ pub(super) fn run(run: Run<'_, '_, '_>) -> Result<Outcome, Fault> {
         }
         Memory::Host => on(Host::new(), run.capacity, run),
         Memory::Cuda(ordinal) => on(Cuda::open(ordinal)?, run.capacity, run),
+        Memory::Vulkan(index) => on(Vulkan::open(index)?, run.capacity, run),
     }
 }
 

@@ -33,6 +33,7 @@ pages! {
     spilling: "docs/spilling.md",
     streams: "docs/streams.md",
     swap: "docs/swap.md",
+    vulkan: "docs/vulkan.md",
     waiting: "docs/waiting.md",
 }
 

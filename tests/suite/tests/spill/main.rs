@@ -1,4 +1,4 @@
-//! What spilling promises, on the simulator, the host and the stand-in driver.
+//! What spilling promises, on the simulator, the host, Vulkan and the stand-in driver.
 
 #![cfg(target_os = "linux")]
 

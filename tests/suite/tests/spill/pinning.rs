@@ -66,6 +66,7 @@ fn threads_that_share_buffers_lose_no_write(builder: DeviceBuilder) {
     let rig = Rig::with_file(builder.spill_to_host(4 * M), 8 * M);
     let request = |index| match index % 2 {
         0 => Request::new(2 * M),
+        _ if rig.device.page_size().is_none() => Request::new(4096),
         _ => Request::new(4096).keep_address(),
     };
     let reserve = |index| rig.stream.spillable_zeros(request(index)).unwrap();

@@ -9,7 +9,13 @@ pub const M: u64 = MIB;
 
 /// Makes each function, which takes a builder, a test on every backend.
 macro_rules! everywhere {
-    ($($test:ident),* $(,)?) => {$(
+    ($($test:ident),* $(,)?) => {
+        everywhere!(@ [true, false]; $($test),*);
+    };
+    (needing pages: $($test:ident),* $(,)?) => {
+        everywhere!(@ [true]; $($test),*);
+    };
+    (@ $pages:expr; $($test:ident),*) => {$(
         mod $test {
             #[test]
             fn on_sim() {
@@ -19,6 +25,13 @@ macro_rules! everywhere {
             #[test]
             fn on_host() {
                 super::$test(stowmem::Device::builder(stowmem::host::Host::new()));
+            }
+
+            #[test]
+            fn on_vulkan() {
+                for pages in $pages {
+                    stowmem_vulkan_tests::run(pages, |it| super::$test(stowmem::Device::builder(it)));
+                }
             }
 
             #[test]

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use stowmem::sim::Sim;
 use stowmem::{Buffer, Contents, DeviceBuilder, Error, Request, Tier};
 
-everywhere!(
+everywhere!(needing pages:
     a_sleeper_wakes_at_its_address_with_its_bytes,
     a_wake_with_too_little_room_changes_nothing
 );
