@@ -1,7 +1,7 @@
 //! A placement with no budgets, tags or accounts of what it hands out.
 
 use crate::backend::Window;
-use crate::pool::{Accounts, Source, dismantle};
+use crate::pool::{Source, dismantle};
 use crate::{Backend, Block, BlockInfo, Corruption, Error, Mark, Placement, Rejected, Request};
 
 /// A [`Placement`] on its own: what the benchmark and the tests of placements
@@ -19,8 +19,7 @@ use crate::{Backend, Block, BlockInfo, Corruption, Error, Mark, Placement, Rejec
 /// ```
 pub struct Bare<P: Placement, B: Backend = Window> {
     placement: P,
-    backend: B,
-    accounts: Accounts,
+    source: Source<B, ()>,
 }
 
 impl<P: Placement, B: Backend> Bare<P, B> {
@@ -28,17 +27,8 @@ impl<P: Placement, B: Backend> Bare<P, B> {
     pub const fn new(placement: P, backend: B) -> Self {
         Self {
             placement,
-            backend,
-            accounts: Accounts::ZERO,
+            source: Source::new(backend, ()),
         }
-    }
-
-    #[inline(always)]
-    fn parts(&mut self) -> (&mut P, Source<'_, B, ()>) {
-        (
-            &mut self.placement,
-            Source::new(&self.backend, &(), &mut self.accounts),
-        )
     }
 
     /// The placement, for figures of its own.
@@ -70,12 +60,11 @@ impl<P: Placement, B: Backend> Bare<P, B> {
         align: u64,
         size: u64,
     ) -> Result<Block, Error> {
-        let (placement, mut source) = self.parts();
-        placement.take_slowly(
+        self.placement.take_slowly(
             &Request::new(requested_bytes).align(align),
             size,
             0,
-            &mut source,
+            &mut self.source,
             &mut (),
         )
     }
@@ -86,7 +75,7 @@ impl<P: Placement, B: Backend> Bare<P, B> {
     /// [`Error::StaleHandle`] or [`Error::ForeignHandle`], with the block.
     #[inline(always)]
     pub fn free(&mut self, block: Block) -> Result<(), Rejected<Block>> {
-        match self.placement.put_quickly(&block, Mark::IDLE) {
+        match self.placement.put_fast(&block, Mark::IDLE) {
             Some(_) => Ok(()),
             None => self.free_slowly(block.rebuilt()),
         }
@@ -95,8 +84,7 @@ impl<P: Placement, B: Backend> Bare<P, B> {
     #[cold]
     #[inline(never)]
     fn free_slowly(&mut self, block: Block) -> Result<(), Rejected<Block>> {
-        let (placement, mut source) = self.parts();
-        match placement.put(&block, Mark::IDLE, &mut source) {
+        match self.placement.put(&block, Mark::IDLE, &mut self.source) {
             Ok(_) => Ok(()),
             Err(error) => Err(Rejected::new(block, error)),
         }
@@ -123,7 +111,6 @@ impl<P: Placement, B: Backend> Bare<P, B> {
 
 impl<P: Placement, B: Backend> Drop for Bare<P, B> {
     fn drop(&mut self) {
-        let (placement, mut source) = self.parts();
-        dismantle(placement, &mut source);
+        dismantle(&mut self.placement, &mut self.source);
     }
 }

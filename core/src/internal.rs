@@ -4,7 +4,8 @@
 pub use crate::bare::Bare;
 #[cfg(feature = "alloc")]
 pub use crate::budget::Account;
-pub use crate::pool::{LentChunk, PoolInternals};
+pub use crate::heap::Turn;
+pub use crate::pool::{LentChunk, PoolInternals, PoolLock, SharedCalls};
 use crate::{Error, Name};
 
 /// Settings of the heap's policy.

@@ -31,6 +31,7 @@ mod reuse;
 mod router;
 mod stack;
 mod storage;
+mod supply;
 mod sync;
 
 pub use backend::Backend;

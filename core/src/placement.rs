@@ -1,7 +1,7 @@
 //! The seam between a placement and the pool that feeds it.
 
-use crate::backend::{Backend, Chunk, Region};
 use crate::block::TagId;
+use crate::supply::Supply;
 use crate::{Block, BlockInfo, Corruption, Error, Mark, Progress, Request};
 
 /// A way of placing blocks that a pool can join to a backend.
@@ -46,7 +46,7 @@ pub trait Place {
     ) -> Result<Block, Error>;
 
     /// The fast path of [`Place::put`], for a block that needs no supply. On `None` nothing has changed.
-    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed>;
+    fn put_fast(&mut self, block: &Block, mark: Mark) -> Option<Freed>;
 
     /// Takes a block back, once the caller has given up its handle for good if
     /// this succeeds. Fails only for a stale or foreign block.
@@ -78,39 +78,4 @@ pub trait Place {
 pub struct Freed {
     pub requested_bytes: u64,
     pub tag: TagId,
-}
-
-/// A backend behind a pool's limit and accounts. Memory comes and goes through
-/// here, so that it is counted; other calls go to [`Supply::backend`].
-///
-/// The placement keeps the backend's safety rules: it gives back only what it
-/// got here, once, with no live block in it.
-pub trait Supply {
-    fn backend(&self) -> &dyn Backend;
-
-    /// The bytes held from the backend now.
-    fn held_bytes(&self) -> u64;
-
-    /// The most bytes that the limits on held memory would allow on top of
-    /// those held now; `u64::MAX` with no limit.
-    fn headroom_bytes(&self) -> u64;
-
-    /// What the limits on held memory would say to `bytes` more, if that is no.
-    fn refusal(&self, bytes: u64) -> Option<Error>;
-
-    /// The most bytes that were ever handed out at once. Never reset.
-    fn live_peak_bytes(&self) -> u64;
-
-    /// The bytes handed out now.
-    fn live_bytes(&self) -> u64;
-
-    fn acquire(&mut self, request: Request<'_>) -> Result<Region, Error>;
-
-    /// On failure the region is still held.
-    fn release(&mut self, region: Region) -> Result<(), Error>;
-
-    fn create_chunk(&mut self, size: u64) -> Result<Chunk, Error>;
-
-    /// On failure the chunk is still held.
-    fn destroy_chunk(&mut self, chunk: Chunk) -> Result<(), Error>;
 }

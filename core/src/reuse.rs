@@ -1,7 +1,7 @@
 //! The rules for marked memory that every placement shares.
 
 use crate::backend::{Backend, Capabilities, Region};
-use crate::placement::Supply;
+use crate::supply::Supply;
 use crate::{Error, Mark, Progress, Timeline};
 
 /// A free block's mark or a live block's serial number, in one word.

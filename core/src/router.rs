@@ -2,8 +2,9 @@
 
 use crate::backend::{Backend, Capabilities, Region};
 use crate::block::{TagId, either_fault};
-use crate::placement::{Freed, Place, Supply};
+use crate::placement::{Freed, Place};
 use crate::reuse::keeps_marks;
+use crate::supply::Supply;
 use crate::{Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Request};
 
 /// Joins two placements, or two backends such as locked pools, by request size.
@@ -109,9 +110,9 @@ impl<Small: Placement, Large: Placement> Place for Router<Small, Large> {
     }
 
     #[inline(always)]
-    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
-        match self.small.put_quickly(block, mark) {
-            None => self.large.put_quickly(block, mark),
+    fn put_fast(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+        match self.small.put_fast(block, mark) {
+            None => self.large.put_fast(block, mark),
             freed => freed,
         }
     }

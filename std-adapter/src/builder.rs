@@ -1,16 +1,12 @@
 //! A device's settings.
 
-use crate::central::CentralLock;
-use crate::device::{AnyBackend, Shared};
-use crate::shortage::Handler;
+use crate::device::{DeviceState, FREED_POISON, Handler, NEW_POISON, Step};
 use crate::spill::{SpillSettings, Tiers};
-use crate::sync::Mutex;
-use crate::workers::Workers;
-use crate::{Budget, Device, Error, Limit, Recording, Shortage, Stream};
-use std::fmt;
+use crate::sys::AnyBackend;
+use crate::{Backend, Budget, Device, Error, Limit, Recording, Shortage};
 use std::sync::Arc;
 use stowmem_core::backend::Capabilities;
-use stowmem_core::{Budgets, Growing, Heap, Pool};
+use stowmem_core::{Growing, Heap};
 
 /// The settings of a [`Device`] that is yet to be built.
 #[must_use]
@@ -23,7 +19,22 @@ pub struct DeviceBuilder {
     handler: Option<Handler>,
     pub(crate) spill: SpillSettings,
     recording: Option<Recording>,
-    pub(crate) poison: bool,
+    poison: bool,
+}
+
+impl Device {
+    /// A device with the default settings.
+    ///
+    /// # Errors
+    /// As [`DeviceBuilder::build`].
+    pub fn new(backend: impl Backend + Send + Sync + 'static) -> Result<Self, Error> {
+        Self::builder(backend).build()
+    }
+
+    /// Starts on a device with other settings. To keep a handle to the backend, pass an `Arc` of it.
+    pub fn builder(backend: impl Backend + Send + Sync + 'static) -> DeviceBuilder {
+        DeviceBuilder::new(Arc::new(backend))
+    }
 }
 
 impl DeviceBuilder {
@@ -86,7 +97,57 @@ impl DeviceBuilder {
         mut self,
         handler: impl Fn(&Shortage) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.handler = Some(Box::new(handler));
+        self.handler = Some(Handler(Box::new(handler)));
+        self
+    }
+
+    /// Lets spillable buffers move to host memory, which is pinned on CUDA. At most
+    /// `limit` bytes of it are held, under a budget named `host tier`.
+    pub fn spill_to_host(mut self, limit: impl Into<Limit>) -> Self {
+        self.spill.host = Some(limit.into());
+        self
+    }
+
+    /// Lets spillable buffers move to a private scratch file in `dir`, when there is
+    /// no room for them in host memory. It is made by [`DeviceBuilder::build`].
+    #[cfg(feature = "host")]
+    pub fn spill_to_dir(mut self, dir: impl Into<std::path::PathBuf>) -> Self {
+        let dir = dir.into();
+        self.spill.file = Some(Box::new(|| {
+            Ok(Box::new(crate::host::SwapSpace::create(dir)?))
+        }));
+        self
+    }
+
+    /// As [`DeviceBuilder::spill_to_dir`], with a space that you made, and may share between devices.
+    #[cfg(feature = "host")]
+    pub fn spill_to_space(mut self, space: crate::host::SwapSpace) -> Self {
+        self.spill.file = Some(Box::new(|| Ok(Box::new(space))));
+        self
+    }
+
+    /// Bounds the bytes in the scratch file, under a budget named `file tier`. Each
+    /// buffer's length is rounded up to 4 KiB.
+    #[cfg(feature = "host")]
+    pub fn spill_file_limit(mut self, limit: impl Into<Limit>) -> Self {
+        self.spill.file_limit = Some(limit.into());
+        self
+    }
+
+    /// What [`DeviceBuilder::poison`] fills new memory with: NaN in every IEEE format, and -1.
+    pub const NEW_POISON: u8 = NEW_POISON;
+    /// What it fills freed memory with: NaN as `f16`, and about -1.7e38 as `f32` or `bf16`.
+    pub const FREED_POISON: u8 = FREED_POISON;
+
+    /// Whether to fill each buffer when it is allocated and when it is freed, so that a
+    /// read of memory that was never written, or is gone, shows in the results. It is for
+    /// debugging: every request leaves the fast path, and a free may block.
+    ///
+    /// A sparse buffer is filled as it is backed. The bytes that a resize adds, a graph's
+    /// temporaries and the single pieces of a stack or class pool are not filled, nor is
+    /// the new memory of a request that may never block.
+    pub fn poison(mut self, yes: bool) -> Self {
+        self.poison = yes;
         self
     }
 
@@ -103,9 +164,8 @@ impl DeviceBuilder {
     pub fn build(self) -> Result<Device, Error> {
         // A pool's marks are on its own timelines, and would be taken for the device's.
         if self.backend.capabilities().contains(Capabilities::MARKS) {
-            return Err(Error::InvalidArgument(
-                "a device's backend can't be a pool: give it the pool's own backend",
-            ));
+            let why = "a device's backend can't be a pool: give it the pool's own backend";
+            return Err(Error::InvalidArgument(why));
         }
         let page_size = self.backend.pages().map_or(1, |pages| pages.page_size());
         if matches!(self.limit, Limit::Bytes(limit) if (1..page_size).contains(&limit)) {
@@ -120,30 +180,18 @@ impl DeviceBuilder {
         let recording = self
             .recording
             .map_or_else(Recording::from_environment, Ok)?;
-        let pool = Pool::with_budgets(self.heap, self.backend.clone(), Budgets::held(held.clone()));
-        let workers = Workers::default();
-        let shared = Shared {
-            central: CentralLock::new(pool),
-            tiers: Tiers::new(&self.backend, self.spill, &workers)?,
-            workers,
-            backend: self.backend,
-            held,
-            budget: self.budget,
-            handler: self.handler,
-            poison: self.poison,
-            recorder: recording.start()?,
-            parked: Mutex::default(),
-            lenders: Mutex::default(),
-            host: Mutex::default(),
-        };
-        Stream::default_of(Arc::new(shared)).map(Device)
+        let mut state = DeviceState::new(self.backend, self.heap, held);
+        Tiers::install(&state, self.spill)?;
+        (state.budget, state.poison) = (self.budget, self.poison);
+        state.handler = self.handler.map(Arc::new);
+        (state.handler.iter()).for_each(|it| state.add_reclaimer(Step::Handler, it));
+        state.recorder = recording.start()?;
+        Device::around(state)
     }
 }
 
-impl fmt::Debug for DeviceBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DeviceBuilder")
-            .field("limit", &self.limit)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(
+    DeviceBuilder,
+    |it| "DeviceBuilder {{ limit: {:?}, .. }}",
+    it.limit
+);

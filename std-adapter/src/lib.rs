@@ -15,79 +15,54 @@
 //! # Ok::<(), stowmem::Error>(())
 //! ```
 
-// Locks are taken in this order: a device's parked buffers, a buffer's readers,
-// the device's `central`, a stream's cache, a line's events. None that a fast
-// path takes is held across a host wait or the user's handler.
+#![allow(
+    clippy::missing_const_for_thread_local,
+    reason = "loom takes no const block"
+)]
 
-mod address_map;
-mod allocate;
-mod buffer;
-mod builder;
-mod cache;
-mod central;
-#[cfg(feature = "allocator-api2")]
-mod collections;
-#[cfg(feature = "cudarc")]
-pub mod cudarc;
-mod deferred;
-mod detour;
-mod device;
-mod event;
-mod graph;
-mod host_memory;
-#[doc(hidden)]
-pub mod internal;
-mod line;
-mod lines;
-mod measure;
-mod poison;
-mod quick;
-mod raw;
-mod raw_table;
+// The modules are layers, lowest first, and each uses only those before it: CI compiles them so.
+//
+// Locks are taken in this order: a device's parked buffers, a buffer's readers, the device's own
+// lock, a stream's cache, a timeline's events. None that a fast path takes is held across a host
+// wait, the user's handler, or a backend call that gets, maps or gives back memory.
+
+#[macro_use]
+mod sys;
+pub use sys::{Pending, StdLock};
+mod timeline;
+
 mod record;
-mod request;
-mod reshape;
-mod shortage;
-mod sparse;
-mod spill;
-mod staging;
-mod stats;
-mod stream;
-mod subpool;
-mod sync;
-mod task;
-mod transfer;
-mod uses;
-mod view;
-mod waiting;
-mod wakers;
-mod workers;
-
-pub use buffer::Buffer;
-pub use builder::DeviceBuilder;
-#[cfg(feature = "allocator-api2")]
-pub use collections::HostAllocator;
-pub use device::Device;
-pub use event::Event;
-pub use graph::{Graph, GraphPool, Launch};
-pub use host_memory::Plain;
-pub use measure::{ScopeStats, StatsScope};
 pub use record::Recording;
-pub use request::Request;
-pub use shortage::Shortage;
+mod pool;
+pub use pool::{DeviceStats, ScopeStats};
+mod device;
+pub use device::{
+    Buffer, Device, Event, Plain, Request, Shortage, StatsScope, Stream, View, ViewMut,
+};
+mod work;
+
+mod sparse;
 pub use sparse::SparseBuffer;
+mod spill;
 pub use spill::{
     Contents, Eviction, PinMut, PinRef, PinSet, Pins, SpillOwner, SpillStats, Spillable, Tier,
     TierStats,
 };
-pub use stats::DeviceStats;
-pub use stream::Stream;
+mod graph;
+pub use graph::{Graph, GraphPool, Launch};
+mod subpool;
 pub use subpool::{ClassPool, ClassPoolBuilder, Piece, ScratchStack};
-pub use sync::StdLock;
-pub use view::{View, ViewMut};
+mod waiting;
 pub use waiting::{Attachment, Wait};
-pub use workers::Pending;
-
+mod builder;
+pub use builder::DeviceBuilder;
+mod interop;
+#[cfg(feature = "allocator-api2")]
+pub use interop::collections::HostAllocator;
+#[cfg(feature = "cudarc")]
+pub use interop::cudarc;
+#[doc(hidden)]
+pub use interop::internal;
 /// Placements, pools and the backend traits, for use without streams or `std`.
 pub use stowmem_core as core;
 pub use stowmem_core::backend::{self, EventKind, RawEvent, RawGraph, RawStream};

@@ -4,11 +4,12 @@ mod tree;
 
 use crate::block::{TagId, Ticket};
 use crate::owner::Owner;
-use crate::placement::{Freed, Place, Supply};
+use crate::placement::{Freed, Place};
 use crate::reuse::{
     Stamp, align_up, check_granule, order_after_all, release_at_drop, try_release, wants_room,
 };
 use crate::storage::Table;
+use crate::supply::Supply;
 use crate::{
     Block, BlockInfo, Corruption, Error, MIB, Mark, Placement, Progress, Request, Storage,
 };
@@ -130,6 +131,7 @@ impl<S: Storage> Buddy<S> {
         request: &Request<'_>,
         size: u64,
         supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
     ) -> Result<(), Error> {
         let area = self.tree.vacant_area()?;
         let align = request.alignment().max(self.granule);
@@ -139,7 +141,7 @@ impl<S: Storage> Buddy<S> {
             .min(supply.backend().capacity().unwrap_or(u64::MAX));
         let mut bytes = size.max(self.region_bytes.min(room) & !(self.granule - 1));
         let region = loop {
-            match supply.acquire(ask(bytes)) {
+            match supply.acquire(ask(bytes), progress) {
                 Err(error) if bytes > size && (error.is_out_of_memory() || error.is_shortage()) => {
                     bytes = 1 << (bytes - 1).ilog2();
                 }
@@ -205,12 +207,12 @@ impl<S: Storage> Buddy<S> {
         if let Some(place) = ready(self) {
             return Ok(place);
         }
-        let mut grown = self.grow(request, size, supply);
+        let mut grown = self.grow(request, size, supply, progress);
         if grown.as_ref().is_err_and(wants_room)
             && (0..self.tree.areas.len()).any(|area| self.is_empty(area))
         {
             self.release_empty(0, supply)?;
-            grown = self.grow(request, size, supply);
+            grown = self.grow(request, size, supply, progress);
         }
         let error = match grown {
             Ok(()) => {
@@ -316,7 +318,7 @@ impl<S: Storage> Place for Buddy<S> {
     }
 
     #[inline(always)]
-    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+    fn put_fast(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
         let node = self.tree.nodes.get(block.ticket.slot as usize);
         let node = node.filter(|node| block.ticket.matches(self.owner, node.stamp.0))?;
         let freed = Freed {
@@ -328,7 +330,7 @@ impl<S: Storage> Place for Buddy<S> {
     }
 
     fn put(&mut self, block: &Block, mark: Mark, _: &mut dyn Supply) -> Result<Freed, Error> {
-        self.put_quickly(block, mark)
+        self.put_fast(block, mark)
             .ok_or(block.ticket.fault(self.owner))
     }
 

@@ -1,21 +1,21 @@
 //! Checks the invariants of size classes.
 
 use super::SizeClasses;
-use super::piles::place_of;
+use super::by_size::place_of;
 use crate::{Corruption, Storage};
 
 impl<S: Storage> SizeClasses<S> {
     pub(super) fn check_piles(&self) -> Result<(), Corruption> {
-        let mut piled = 0;
+        let mut listed = 0;
         for (at, class) in self.classes.iter().enumerate() {
             let top = self.entries.get(class.top as usize);
-            let pile = core::iter::successors(top, |entry| self.entries.get(entry.below as usize));
-            for entry in pile.take(self.entries.len() + 1) {
+            let list = core::iter::successors(top, |entry| self.entries.get(entry.below as usize));
+            for entry in list.take(self.entries.len() + 1) {
                 Corruption::unless(
                     entry.stamp.is_free() && entry.class as usize == at,
-                    "C1: piles hold their own",
+                    "C1: lists hold their own",
                 )?;
-                piled += 1;
+                listed += 1;
             }
         }
         for entry in self.held() {
@@ -26,8 +26,8 @@ impl<S: Storage> SizeClasses<S> {
             )?;
         }
         Corruption::unless(
-            piled == self.cached().count(),
-            "C1: cached blocks are in piles",
+            listed == self.cached().count(),
+            "C1: cached blocks are in lists",
         )?;
         let cached: u64 = self.cached().map(|entry| entry.region_size).sum();
         Corruption::unless(cached == self.cached_bytes, "C3: cached bytes are counted")

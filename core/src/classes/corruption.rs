@@ -4,7 +4,7 @@ use super::{NONE, SizeClasses};
 use crate::backend::Window;
 use crate::internal::Bare;
 use crate::placement::Place;
-use crate::pool::{Accounts, Source};
+use crate::pool::Source;
 use crate::reuse::Stamp;
 use crate::{Corruption, Fixed, Mark, Request};
 
@@ -13,25 +13,27 @@ type TestClasses = SizeClasses<Fixed<16>>;
 /// Damages a cache of one block.
 #[track_caller]
 fn breaks(rule: &'static str, damage: fn(&mut TestClasses)) {
-    let (window, mut accounts) = (Window::new(0, 256), Accounts::ZERO);
-    let supply = &mut Source::new(&window, &(), &mut accounts);
+    let supply = &mut Source::new(Window::new(0, 256), ());
     let mut classes = TestClasses::exact();
     let block = classes.take_slowly(&Request::new(256), 256, 0, supply, &mut ());
     classes.put(&block.unwrap(), Mark::IDLE, supply).unwrap();
     assert_eq!(classes.check_held(), Ok(256));
     damage(&mut classes);
     let expected = Corruption::unless(false, rule).unwrap_err();
-    assert_eq!(Bare::new(classes, window).check(), Err(expected));
+    assert_eq!(
+        Bare::new(classes, Window::new(0, 256)).check(),
+        Err(expected)
+    );
 }
 
 #[test]
 fn damage_to_a_cache_is_found() {
-    let own = "C1: piles hold their own";
+    let own = "C1: lists hold their own";
     breaks(own, |cache| cache.entries[0].stamp = Stamp::FIRST);
     breaks(own, |cache| cache.entries[0].class += 1);
-    let piled = "C1: cached blocks are in piles";
-    breaks(piled, |cache| cache.entries[0].below = 0);
-    breaks(piled, |cache| {
+    let listed = "C1: cached blocks are in lists";
+    breaks(listed, |cache| cache.entries[0].below = 0);
+    breaks(listed, |cache| {
         cache.classes[cache.entries[0].class as usize].top = NONE
     });
     breaks("C2: classes can be found", |cache| {

@@ -3,8 +3,8 @@
 //! C3. Cached bytes with no mark never pass the idle limit, unless the backend
 //!     fails to take a region back.
 
+mod by_size;
 mod check;
-mod piles;
 mod place;
 mod supply;
 
@@ -14,8 +14,8 @@ use crate::placement::Freed;
 use crate::reuse::Stamp;
 use crate::storage::Table;
 use crate::{Block, Error, Limit, Mark, Request, Storage};
+use by_size::{Class, Entry, Link, NONE, place_of, rehash};
 use core::fmt;
-use piles::{Class, Entry, Link, NONE, place_of, rehash};
 
 #[derive(Clone, Copy)]
 struct Rounding {

@@ -1,11 +1,12 @@
 //! How size classes serve a pool: a hit, or else what to try in turn.
 
 use super::SizeClasses;
-use super::piles::place_of;
+use super::by_size::place_of;
 use crate::block::TagId;
-use crate::placement::{Freed, Place, Supply};
+use crate::placement::{Freed, Place};
 use crate::reuse::{check_granule, order_after_all, release_at_drop, wants_room};
 use crate::storage::Table;
+use crate::supply::Supply;
 use crate::{Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Request, Storage};
 
 impl<S: Storage> Placement for SizeClasses<S> {}
@@ -66,10 +67,10 @@ impl<S: Storage> Place for SizeClasses<S> {
             return Ok(self.hand_out(id, request, size, tag));
         }
         self.flush(self.idle_limit, supply, progress)?;
-        let mut fetched = self.fetch(request, size, supply);
+        let mut fetched = self.fetch(request, size, supply, progress);
         if self.cached_bytes > 0 && fetched.as_ref().is_err_and(wants_room) {
             self.flush(0, supply, progress)?;
-            fetched = self.fetch(request, size, supply);
+            fetched = self.fetch(request, size, supply, progress);
         }
         let id = match fetched {
             Err(error) if wants_room(&error) => {
@@ -93,7 +94,7 @@ impl<S: Storage> Place for SizeClasses<S> {
     }
 
     #[inline(always)]
-    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+    fn put_fast(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
         self.cache(block, mark, self.idle_limit)
     }
 

@@ -1,10 +1,10 @@
 //! Regions from the backend for the cache, and back to it.
 
 use super::SizeClasses;
-use super::piles::{Entry, Link, NONE};
-use crate::placement::Supply;
+use super::by_size::{Entry, Link, NONE};
 use crate::reuse::{Stamp, try_release};
 use crate::storage::Table;
+use crate::supply::Supply;
 use crate::{Error, Progress, Request, Storage};
 
 impl<S: Storage> SizeClasses<S> {
@@ -83,6 +83,7 @@ impl<S: Storage> SizeClasses<S> {
         request: &Request<'_>,
         size: u64,
         supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
     ) -> Result<u32, Error> {
         if self.unused == NONE {
             self.entries.ensure_room(1, "blocks")?;
@@ -92,6 +93,7 @@ impl<S: Storage> SizeClasses<S> {
             Request::new(size)
                 .align(request.alignment().max(self.rounding.granule))
                 .on(request.timeline()),
+            progress,
         )?;
         let entry = Entry {
             address: region.address,

@@ -22,7 +22,7 @@ use core::ops::Range;
 /// ```
 pub struct BareHeap<S: Storage> {
     layout: Layout<S>,
-    fences: S::Regions<Id>,
+    sentinels: S::Regions<Id>,
 }
 
 impl<S: Storage> BareHeap<S> {
@@ -30,7 +30,7 @@ impl<S: Storage> BareHeap<S> {
     pub const fn new() -> Self {
         Self {
             layout: Layout::new(),
-            fences: Table::EMPTY,
+            sentinels: Table::EMPTY,
         }
     }
 
@@ -58,18 +58,21 @@ impl<S: Storage> BareHeap<S> {
         let start = start.ok_or(Error::InvalidArgument(
             "the range is too small to hold one block",
         ))?;
-        let mut ranges = self.fences.iter().map(|&fence| self.layout.node(fence));
+        let mut ranges = self
+            .sentinels
+            .iter()
+            .map(|&sentinel| self.layout.node(sentinel));
         if ranges.any(|range| start < range.end() && range.address < end) {
             return Err(Error::InvalidArgument(
                 "the range overlaps one that the heap has",
             ));
         }
         self.layout.secure_nodes(2)?;
-        self.fences.ensure_room(1, "ranges")?;
-        let fence = self
-            .layout
-            .add_range(start, end - start, Word::free(Zone::Main, Mark::IDLE));
-        self.fences.insert_at(self.fences.len(), fence);
+        self.sentinels.ensure_room(1, "ranges")?;
+        let sentinel =
+            self.layout
+                .add_range(start, end - start, Word::free(Zone::Main, Mark::IDLE));
+        self.sentinels.insert_at(self.sentinels.len(), sentinel);
         Ok(())
     }
 
@@ -114,9 +117,9 @@ impl<S: Storage> BareHeap<S> {
     ) -> Result<Block, Error> {
         let want = self.want(size, align, requested_bytes);
         let capacity_bytes = self
-            .fences
+            .sentinels
             .iter()
-            .map(|&fence| self.layout.node(fence).size)
+            .map(|&sentinel| self.layout.node(sentinel).size)
             .max()
             .unwrap_or(0);
         if size > capacity_bytes {
@@ -130,7 +133,7 @@ impl<S: Storage> BareHeap<S> {
             self.highest_place(&want)
         } else {
             let search = |effort| self.layout.search(&want, effort, &mut ()).ready;
-            search(Effort::Quick)
+            search(Effort::Brief)
                 .or_else(|| search(Effort::Thorough))
                 .map(|window| (window.first, window.start))
         };
@@ -215,9 +218,9 @@ impl<S: Storage> BareHeap<S> {
 
     /// Visits every block, live or free.
     pub fn walk(&self, mut visit: impl FnMut(BlockInfo)) {
-        self.fences
+        self.sentinels
             .iter()
-            .for_each(|&fence| self.layout.walk(fence, &mut |block, _| visit(block)));
+            .for_each(|&sentinel| self.layout.walk(sentinel, &mut |block, _| visit(block)));
     }
 
     /// Checks every invariant, in time linear in the number of blocks.
@@ -225,12 +228,12 @@ impl<S: Storage> BareHeap<S> {
     /// # Errors
     /// The first that is broken.
     pub fn check(&self) -> Result<(), Corruption> {
-        self.layout.check(self.fences.iter().copied())
+        self.layout.check(self.sentinels.iter().copied())
     }
 
     /// The bytes that the bookkeeping occupies.
     pub fn bookkeeping_bytes(&self) -> usize {
-        self.layout.bookkeeping_bytes() + self.fences.bytes()
+        self.layout.bookkeeping_bytes() + self.sentinels.bytes()
     }
 }
 
@@ -243,7 +246,7 @@ impl<S: Storage> Default for BareHeap<S> {
 impl<S: Storage> core::fmt::Debug for BareHeap<S> {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         f.debug_struct("BareHeap")
-            .field("ranges", &self.fences.len())
+            .field("ranges", &self.sentinels.len())
             .finish_non_exhaustive()
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A larger size never has a lower bin, so every node in a higher bin is larger.
 
-/// Bins in a lane. They cover 32 powers of two; the last takes all larger sizes too.
+/// Bins in a group. They cover 32 powers of two; the last takes all larger sizes too.
 pub(super) const BINS: usize = 512;
 const WORDS: usize = BINS / 64;
 
@@ -36,13 +36,13 @@ fn sixteenths_by_zeros(size: u64) -> u32 {
 
 /// The first node of each bin, and which bins have one.
 #[derive(Clone)]
-pub(super) struct Lane {
+pub(super) struct FreeLists {
     /// Eight words are quicker to scan than a summary of them is to keep.
     occupied: [u64; WORDS],
     pub heads: [u32; BINS],
 }
 
-impl Lane {
+impl FreeLists {
     pub const EMPTY: Self = Self {
         occupied: [0; WORDS],
         heads: [0; BINS],
@@ -128,12 +128,12 @@ mod tests {
 
     #[test]
     fn neighbouring_bins_are_found_across_words() {
-        let mut lane = Lane::EMPTY;
+        let mut group = FreeLists::EMPTY;
         let bins = [0, 63, 64, 300, 511];
-        bins.iter().for_each(|&bin| lane.set(bin));
+        bins.iter().for_each(|&bin| group.set(bin));
         for bin in 0..BINS {
-            assert_eq!(lane.above(bin), bins.iter().copied().find(|&b| b > bin));
-            assert_eq!(lane.below(bin), bins.iter().copied().rfind(|&b| b < bin));
+            assert_eq!(group.above(bin), bins.iter().copied().find(|&b| b > bin));
+            assert_eq!(group.below(bin), bins.iter().copied().rfind(|&b| b < bin));
         }
     }
 }

@@ -3,16 +3,16 @@
 use super::Heap;
 use super::bins::{BINS, bin_of};
 use super::layout::Layout;
-use super::links::ASIDE;
+use super::links::SLOW_PATH_LISTS;
 use super::node::{HEAD, Id, Word};
 use super::paging::LOOSE;
 use crate::{Corruption, Storage};
 
 impl<S: Storage> Layout<S> {
-    pub fn check(&self, fences: impl Iterator<Item = Id>) -> Result<(), Corruption> {
+    pub fn check(&self, sentinels: impl Iterator<Item = Id>) -> Result<(), Corruption> {
         let (mut in_rings, mut vacant) = (0, 0);
-        for fence in fences {
-            let (nodes, vacant_nodes) = self.check_ring(fence)?;
+        for sentinel in sentinels {
+            let (nodes, vacant_nodes) = self.check_ring(sentinel)?;
             in_rings += nodes;
             vacant += vacant_nodes;
         }
@@ -32,11 +32,11 @@ impl<S: Storage> Layout<S> {
     }
 
     /// Gives the number of nodes in a ring, and of vacant ones.
-    fn check_ring(&self, fence: Id) -> Result<(usize, usize), Corruption> {
-        let range = self.node(fence);
-        let (mut count, mut vacant, mut address, mut before) = (1, 0, range.address, fence);
+    fn check_ring(&self, sentinel: Id) -> Result<(usize, usize), Corruption> {
+        let range = self.node(sentinel);
+        let (mut count, mut vacant, mut address, mut before) = (1, 0, range.address, sentinel);
         let mut id = range.after;
-        while id != fence {
+        while id != sentinel {
             let node = self.node(id);
             let tiles =
                 node.address == address && node.size > 0 && node.size <= range.end() - address;
@@ -67,20 +67,20 @@ impl<S: Storage> Layout<S> {
     /// Gives the number of listed nodes.
     fn check_lists(&self) -> Result<usize, Corruption> {
         let mut count = 0;
-        for (index, lane) in self.lanes().iter().enumerate() {
-            Corruption::unless(lane.is_consistent(), "L3: bitmaps match their lists")?;
-            for (bin, &head) in lane.heads.iter().enumerate() {
+        for (index, group) in self.free_lists().iter().enumerate() {
+            Corruption::unless(group.is_consistent(), "L3: bitmaps match their lists")?;
+            for (bin, &head) in group.heads.iter().enumerate() {
                 let (mut prev, mut id) = (HEAD | (index * BINS + bin) as u32, head);
                 while id != 0 {
                     let node = self.node(id);
-                    let in_lane = if index == ASIDE {
+                    let in_its_lists = if index == SLOW_PATH_LISTS {
                         node.word.is_vacant()
                     } else {
-                        node.word.is_free() && node.word.lane() == index
+                        node.word.is_free() && node.word.group() == index
                     };
                     let in_bin = bin_of(node.size, self.granule_log2) == bin;
                     Corruption::unless(
-                        in_lane && in_bin && node.prev == prev,
+                        in_its_lists && in_bin && node.prev == prev,
                         "L3: nodes are in their own lists",
                     )?;
                     (count, prev, id) = (count + 1, id, node.next);
@@ -95,7 +95,7 @@ impl<S: Storage> Heap<S> {
     /// Checks everything, and gives the bytes held.
     pub(super) fn check_backing(&self) -> Result<u64, Corruption> {
         self.layout
-            .check(self.ranges.iter().map(|range| range.fence))?;
+            .check(self.ranges.iter().map(|range| range.sentinel))?;
         let mapped = &self.mappings[..self.mapping_from(LOOSE)];
         Corruption::unless(
             mapped
@@ -106,7 +106,7 @@ impl<S: Storage> Heap<S> {
 
         let (mut in_segments, mut backed) = (0, 0);
         for range in self.ranges.iter() {
-            let nodes = self.layout.from(self.layout.node(range.fence).after);
+            let nodes = self.layout.from(self.layout.node(range.sentinel).after);
             if let Some(segment) = range.segment {
                 Corruption::unless(
                     nodes.clone().all(|node| !node.word.is_gap()),
@@ -125,7 +125,11 @@ impl<S: Storage> Heap<S> {
                         mapping.end().min(node.end()) - mapping.address.max(node.address)
                     })
                     .sum();
-                let expected = if node.word.is_gap() { 0 } else { node.size };
+                let expected = if node.usual_word().is_gap() {
+                    0
+                } else {
+                    node.size
+                };
                 Corruption::unless(
                     covered == expected,
                     "P1: just the live and free nodes are backed",

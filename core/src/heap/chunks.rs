@@ -6,50 +6,33 @@
 //! matters, near the ceiling, such a chunk is first swapped for small ones.
 
 use super::Heap;
-use super::ladder::Ladder;
+use super::access::{HeapAccess, Site, SlowPath};
 use super::node::{Id, Zone};
+use super::policy::Policy;
 use super::search::Want;
 use crate::backend::Chunk;
-use crate::{Error, MIB, Storage, Timeline};
+use crate::supply::BackendCalls;
+use crate::{Error, Storage, Timeline};
 use core::ops::Range;
-
-// The constants were tuned on the reference traces: see docs/performance.md.
-
-/// About how many chunks a full heap has, and the largest that this rule makes.
-const CHUNKS_PER_HEAP: u64 = 1024;
-const LARGEST_USUAL_CHUNK: u64 = 64 * MIB;
-/// A block larger than this has a fixed number, which bounds the time that one request takes.
-const VAST_BLOCK: u64 = CHUNKS_PER_HEAP * LARGEST_USUAL_CHUNK;
-const CHUNKS_PER_VAST_BLOCK: u64 = 128;
-/// A huge block that is made of moved memory may have larger chunks, as long as it
-/// has this many, and the room above the live peak would hold this many.
-const FEWEST_PER_BLOCK: u64 = 8;
-const FEWEST_IN_ROOM: u64 = 128;
-/// How many a heap could come to while memory is tight. The bound keeps their table quick.
-const MOST_PER_HEAP: u64 = 16384;
-/// How much a heap is guessed to have yet to grow, if the device would let it.
-const GROWTH_GUESS: u64 = 16;
-/// The share of the heap, as a divisor, that holes may strand before chunks shrink.
-const STRANDED_SHARE: u64 = 64;
 
 /// A power of two, from a page up to `bytes`.
 fn chunk_size_within(bytes: u64, want: &Want) -> u64 {
     1 << bytes.max(want.page_size).ilog2()
 }
 
-impl<S: Storage> Ladder<'_, S> {
+impl<A: HeapAccess> SlowPath<A> {
     /// Decides whether memory is tight: whether the live peak has come within 4% of
     /// the ceiling, so that stranded memory could fail a request.
-    pub fn judge_tightness(&mut self, want: &Want) {
-        let held = self.supply.held_bytes();
-        self.heap.refused_at = self.heap.refused_at.filter(|&bytes| bytes >= held);
+    pub(super) fn judge_tightness(&mut self, want: &Want) {
+        let held = self.supply().held_bytes();
+        self.heap_mut().refused_at = self.heap().refused_at.filter(|&bytes| bytes >= held);
         let ceiling = self
             .ceiling_bytes()
-            .min(self.heap.refused_at.unwrap_or(u64::MAX));
-        let tight =
-            want.page_size > 1 && ceiling.saturating_sub(self.live_peak_bytes(want)) < ceiling / 25;
-        self.heap.fine_bytes = if tight {
-            chunk_size_within(ceiling / MOST_PER_HEAP, want)
+            .min(self.heap().refused_at.unwrap_or(u64::MAX));
+        let tight = want.page_size > 1
+            && ceiling.saturating_sub(self.live_peak_bytes(want)) < ceiling / Policy::TIGHT_SHARE;
+        self.heap_mut().fine_bytes = if tight {
+            chunk_size_within(ceiling / Policy::MOST_PER_HEAP, want)
         } else {
             0
         };
@@ -60,25 +43,26 @@ impl<S: Storage> Ladder<'_, S> {
         if want.zone == Zone::Small {
             return want.page_size;
         }
-        if self.heap.fine_bytes > 0 {
-            return self.heap.fine_bytes;
+        if self.heap().fine_bytes > 0 {
+            return self.heap().fine_bytes;
         }
-        let heap_bytes = self.supply.held_bytes().saturating_add(want.size);
+        let heap_bytes = self.supply().held_bytes().saturating_add(want.size);
         let expected = self
             .ceiling_bytes()
-            .min(heap_bytes.saturating_mul(GROWTH_GUESS));
-        let mut size = (expected / CHUNKS_PER_HEAP).min(LARGEST_USUAL_CHUNK);
-        if want.size > VAST_BLOCK {
-            size = want.size / CHUNKS_PER_VAST_BLOCK;
+            .min(heap_bytes.saturating_mul(Policy::GROWTH_GUESS));
+        let mut size = (expected / Policy::CHUNKS_PER_HEAP).min(Policy::LARGEST_USUAL_CHUNK);
+        if want.size > Policy::VAST_BLOCK {
+            size = want.size / Policy::CHUNKS_PER_VAST_BLOCK;
         }
         // Moves recur at every step of a workload, where growth is paid for once.
         let peak = self.live_peak_bytes(want);
         let room = self.ceiling_bytes().saturating_sub(peak);
         if self.slack_bytes(want) < want.size && room > peak {
-            size = size.max((want.size / FEWEST_PER_BLOCK).min(room / FEWEST_IN_ROOM));
+            size =
+                size.max((want.size / Policy::FEWEST_PER_BLOCK).min(room / Policy::FEWEST_IN_ROOM));
         }
         // A workload that leaves many holes too small to free a chunk gets smaller chunks.
-        let tolerated = expected / STRANDED_SHARE;
+        let tolerated = expected / Policy::STRANDED_SHARE;
         chunk_size_within(
             if self.crumb_bytes(size, want) > tolerated {
                 size / 4
@@ -91,10 +75,10 @@ impl<S: Storage> Ladder<'_, S> {
 
     /// The bytes in holes that could give up a page, but not a chunk of `size`. Its cost is bounded.
     fn crumb_bytes(&self, size: u64, want: &Want) -> u64 {
-        let layout = &self.heap.layout;
+        let layout = &self.heap().layout;
         let holes = layout
             .vacant(want.page_size)
-            .take(512)
+            .take(Policy::HOLES_SAMPLED)
             .map(|id| layout.node(id));
         holes
             .filter(|hole| hole.word.is_free() && hole.size < size)
@@ -102,59 +86,72 @@ impl<S: Storage> Ladder<'_, S> {
             .sum()
     }
 
-    /// Backs the gaps in `window`, a row of vacant nodes after `anchor`.
-    pub fn back(&mut self, anchor: Id, window: Range<u64>, want: &Want) -> Result<(), Error> {
+    /// Backs the gaps in a site, and gives its anchor. It may `refine` the chunk at its end first.
+    pub(super) fn back(&mut self, site: Site, refine: bool) -> Result<Id, Error> {
+        let (block, want) = (site.span.clone(), site.want);
+        self.site = Some(site);
+        let refined = if refine { self.refine(&want) } else { Ok(()) };
+        let backed = refined.and_then(|()| self.back_gaps(&block, &want));
+        let anchor = self.site().anchor;
+        self.site = None;
+        backed.map(|()| anchor)
+    }
+
+    pub(super) fn site(&mut self) -> &mut Site {
+        self.site.as_mut().expect("a site is being backed")
+    }
+
+    fn back_gaps(&mut self, block: &Range<u64>, want: &Want) -> Result<(), Error> {
         let (mut source, mut usual) = (None, None);
-        while let Some((gap, zone)) = self.first_gap(anchor, &window, want) {
+        while let Some((gap, zone)) = self.first_gap(block, want) {
             let (usual, mut most) = (
                 *usual.get_or_insert_with(|| self.chunk_bytes(want)),
                 gap.end - gap.start,
             );
             // The page that the block shares with the next gets a chunk of its own.
-            if gap.end > window.end && most > (usual / 2).max(want.page_size) {
+            if gap.end > block.end && most > (usual / 2).max(want.page_size) {
                 most -= want.page_size;
             }
             self.secure_room_for_chunk()?;
-            let chunk = self.find_chunk(usual.min(most), most, &window, want, &mut source)?;
-            self.map(anchor, gap.start, chunk, zone, want.timeline)?;
+            let chunk = self.find_chunk(usual.min(most), most, want, &mut source)?;
+            self.map(gap.start, chunk, zone)?;
         }
         Ok(())
     }
 
-    /// The first row of unbacked pages that `window` touches.
-    fn first_gap(
-        &self,
-        anchor: Id,
-        window: &Range<u64>,
-        want: &Want,
-    ) -> Option<(Range<u64>, Zone)> {
-        let layout = &self.heap.layout;
+    /// The first row of unbacked pages that `block`, in the site, touches.
+    fn first_gap(&mut self, block: &Range<u64>, want: &Want) -> Option<(Range<u64>, Zone)> {
+        let anchor = self.site().anchor;
+        let layout = &self.heap().layout;
         let mut row = layout
             .from(layout.node(anchor).after)
-            .take_while(|node| node.address < window.end);
-        let gap = row.find(|node| node.word.is_gap() && node.end() > window.start)?;
-        let start = gap.address.max(window.start & !(want.page_size - 1));
+            .take_while(|node| node.address < block.end);
+        let gap = row.find(|node| node.word.is_gap() && node.end() > block.start)?;
+        let start = gap.address.max(block.start & !(want.page_size - 1));
         Some((
-            start..gap.end().min(window.end).next_multiple_of(want.page_size),
+            start..gap.end().min(block.end).next_multiple_of(want.page_size),
             gap.word.zone(),
         ))
     }
 
     /// Gets an unmapped chunk of about `size` bytes, and at most `most`: a new one
-    /// within the slack, and past it an idle one from outside `window`.
+    /// within the slack, and past it an idle one from outside the site.
     fn find_chunk(
         &mut self,
         mut size: u64,
         most: u64,
-        window: &Range<u64>,
         want: &Want,
         source: &mut Option<Id>,
     ) -> Result<Chunk, Error> {
-        let most = if self.heap.fine_bytes > 0 { size } else { most };
+        let most = if self.heap().fine_bytes > 0 {
+            size
+        } else {
+            most
+        };
         let mut refused = false;
         loop {
             if (refused || size > self.slack_bytes(want))
-                && let Some(idle) = self.find_idle(window, want.page_size, source)
+                && let Some(idle) = self.find_idle(want.page_size, source)
             {
                 let chunk = self.unmap(idle)?;
                 // Moving many small chunks back and forth costs more than replacing them once.
@@ -168,10 +165,11 @@ impl<S: Storage> Ladder<'_, S> {
             size = size
                 .min(self.spare_bytes() & !(want.page_size - 1))
                 .max(want.page_size);
-            match self.supply.create_chunk(size) {
+            match self.create_chunk(size) {
                 // Others use the device too, so it can be full sooner than its capacity says.
                 Err(error) if error.is_out_of_memory() && (!refused || size > want.page_size) => {
-                    self.heap.refused_at = Some(self.supply.held_bytes().saturating_add(size));
+                    let would_hold = self.supply().held_bytes().saturating_add(size);
+                    self.heap_mut().refused_at = Some(would_hold);
                     if core::mem::replace(&mut refused, true) {
                         size = (size / 2).next_multiple_of(want.page_size);
                     }
@@ -181,18 +179,18 @@ impl<S: Storage> Ladder<'_, S> {
         }
     }
 
-    /// If a block that ends at `edge`, in the row after `anchor`, would strand much
-    /// of an idle chunk, swaps that for smaller ones. It never waits to do so.
-    pub fn refine(&mut self, anchor: Id, edge: u64, want: &Want) -> Result<(), Error> {
-        let Some(idle) = self
-            .heap
-            .stranded_by(edge)
-            .and_then(|mapping| self.idle_at(anchor, mapping))
-        else {
+    /// If the block that fills the site would strand much of an idle chunk at its end,
+    /// swaps that for smaller ones. It never waits to do so.
+    fn refine(&mut self, want: &Want) -> Result<(), Error> {
+        let Site { anchor, span, .. } = self.site().clone();
+        let (edge, fine_bytes) = (span.end, self.heap().fine_bytes);
+        let stranded = self.heap().stranded_by(edge);
+        let Some(idle) = stranded.and_then(|mapping| self.idle_at(anchor, mapping)) else {
             return Ok(());
         };
         let (mut address, end) = (idle.mapping.address, idle.mapping.end());
-        let zone = self.heap.layout.node(idle.node).word.zone();
+        let zone = self.heap().layout.node(idle.node).word.zone();
+        self.site().span = span.start.min(address)..end;
         let chunk = self.unmap(idle)?;
         self.destroy(chunk)?;
         while address < end {
@@ -200,17 +198,18 @@ impl<S: Storage> Ladder<'_, S> {
             let size = if inside_block > 0 {
                 inside_block
             } else {
-                self.heap.fine_bytes.min(end - address)
+                fine_bytes.min(end - address)
             };
             self.secure_room_for_chunk()?;
-            match self.supply.create_chunk(size) {
-                Ok(chunk) => self.map(anchor, address, chunk, zone, want.timeline)?,
+            match self.create_chunk(size) {
+                Ok(chunk) => self.map(address, chunk, zone)?,
                 // Someone else took the memory meanwhile. The rest stays a gap.
                 Err(error) if error.is_out_of_memory() => break,
                 Err(error) => return Err(error),
             }
             address += size;
         }
+        self.site().span = span;
         Ok(())
     }
 }
@@ -232,7 +231,7 @@ impl<S: Storage> Heap<S> {
     }
 
     /// While memory is tight, steers the fast path to the end of its hole that leaves more
-    /// chunks free to move, or gives `false` if its choice calls for [`Ladder::refine`].
+    /// chunks free to move, or gives `false` if its choice calls for [`SlowPath::refine`].
     /// After `true` the caller must take the block, since the hole may be in two parts.
     ///
     /// It returns no block itself, which would keep the fast path's out of registers.

@@ -7,7 +7,7 @@ use crate::{Corruption, Fixed, Mark, Timeline};
 
 type TestHeap = Heap<Fixed<16>>;
 
-const FENCE: usize = 0;
+const SENTINEL: usize = 0;
 const LIVE: usize = 1;
 const FREE: usize = 2;
 const GAP: usize = 3;
@@ -18,16 +18,16 @@ fn sound() -> TestHeap {
     let layout = &mut heap.layout;
     layout.open(Timeline::DEFAULT).unwrap();
     layout.secure_nodes(2).unwrap();
-    let fence = layout.add_range(4096, 4096, Word::gap(Zone::Main));
+    let sentinel = layout.add_range(4096, 4096, Word::gap(Zone::Main));
     layout.secure_nodes(4).unwrap();
     let mut links = layout.links();
     let free = Word::free(Zone::Main, Mark::IDLE);
-    let live = links.isolate(fence, 4096, 5120);
+    let live = links.isolate(sentinel, 4096, 5120);
     links.node(live).word = free.made_live(16);
     let id = links.isolate(live, 5120, 6144);
     links.vacate(id, free);
     let segment = None;
-    assert!(heap.ranges.push(Range { fence, segment }).is_ok());
+    assert!(heap.ranges.push(Range { sentinel, segment }).is_ok());
     heap.mappings.extend([4096, 5120].map(|address| Mapping {
         address,
         chunk: Chunk::new(address, 1024),
@@ -35,9 +35,9 @@ fn sound() -> TestHeap {
     heap
 }
 
-/// The node that is `steps` past the fence.
+/// The node that is `steps` past the sentinel.
 fn node(heap: &mut TestHeap, steps: usize) -> &mut Node {
-    let id = (0..steps).fold(heap.ranges[0].fence, |id, _| heap.layout.node(id).after);
+    let id = (0..steps).fold(heap.ranges[0].sentinel, |id, _| heap.layout.node(id).after);
     &mut heap.layout.nodes[id as usize]
 }
 
@@ -63,7 +63,7 @@ fn damage_to_a_ring_is_found() {
     });
     let ends = "L1: nodes reach their range's end";
     breaks(ends, |heap| node(heap, GAP).size -= 256);
-    breaks(ends, |heap| node(heap, FENCE).before = 0);
+    breaks(ends, |heap| node(heap, SENTINEL).before = 0);
     breaks("L1: every node is in a ring or unused", |heap| {
         heap.layout.unused = 0
     });
@@ -85,7 +85,7 @@ fn damage_to_a_list_is_found() {
         (free.address, free.size) = (free.address + 256, free.size - 256);
     });
     breaks("L3: bitmaps match their lists", |heap| {
-        heap.layout.links().lanes[1].set(5)
+        heap.layout.links().free_lists[1].set(5)
     });
     breaks("L3: each vacant node is listed once", |heap| {
         node(heap, LIVE).word = Word::free(Zone::Small, Mark::IDLE);

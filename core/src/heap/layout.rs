@@ -1,15 +1,16 @@
 //! Which addresses are live, free or unbacked: the heap's arithmetic.
 //!
-//! L1. A range's nodes tile it exactly, in a ring that starts at its fence.
+//! L1. A range's nodes tile it exactly, in a ring that starts at its sentinel.
 //! L2. Addresses and sizes are multiples of the granule.
 //! L3. Each vacant node is listed once, in the bin of its size: a free one in
-//!     the lane of its timeline and zone or else aside, a gap aside.
+//!     the group of its timeline and zone or else the slow path's, a gap in the slow path's.
 //! L4. No two neighbours could merge.
 //! L5. Free nodes are backed, so the fast path needs no word of pages.
 
-use super::bins::{BINS, Lane, bin_of};
+use super::bins::{BINS, FreeLists, bin_of};
 use super::links::Links;
 use super::node::{Id, Node, Word, Zone};
+use super::policy::Policy;
 use crate::block::{TagId, Ticket};
 use crate::owner::Owner;
 use crate::placement::Freed;
@@ -22,7 +23,7 @@ const MAX_GRANULE: u64 = 1 << 30;
 
 pub(super) struct Layout<S: Storage> {
     pub nodes: S::Blocks<Node>,
-    lanes: S::Timelines<[Lane; 4]>,
+    free_lists: S::Timelines<[FreeLists; 4]>,
     pub unused: Id,
     pub granule_log2: u32,
     /// What was set, which `open` checks. `granule_log2` follows it if it is sound.
@@ -39,7 +40,7 @@ pub(super) struct Tenant {
 }
 
 #[inline(always)]
-fn lane_of(zone: Zone, timeline: Timeline) -> usize {
+fn lists_of(zone: Zone, timeline: Timeline) -> usize {
     timeline.index() * 4 + zone as usize
 }
 
@@ -47,7 +48,7 @@ impl<S: Storage> Layout<S> {
     pub const fn new() -> Self {
         Self {
             nodes: Table::EMPTY,
-            lanes: Table::EMPTY,
+            free_lists: Table::EMPTY,
             unused: 0,
             granule_log2: 8,
             wanted_granule: 256,
@@ -74,15 +75,15 @@ impl<S: Storage> Layout<S> {
     }
 
     #[inline(always)]
-    pub fn lanes(&self) -> &[Lane] {
-        self.lanes.as_flattened()
+    pub fn free_lists(&self) -> &[FreeLists] {
+        self.free_lists.as_flattened()
     }
 
     #[inline(always)]
     pub fn links(&mut self) -> Links<'_> {
         Links {
             nodes: &mut self.nodes,
-            lanes: self.lanes.as_flattened_mut(),
+            free_lists: self.free_lists.as_flattened_mut(),
             unused: &mut self.unused,
             granule_log2: self.granule_log2,
         }
@@ -93,8 +94,8 @@ impl<S: Storage> Layout<S> {
     /// It tries the head of the size's own bin before the higher bins, where any
     /// node would do: that head is often the hole that an equal block just left.
     #[inline(always)]
-    fn choose(&self, lane: usize, size: u64) -> Option<(usize, Id)> {
-        let lists = self.lanes().get(lane)?;
+    fn choose(&self, group: usize, size: u64) -> Option<(usize, Id)> {
+        let lists = self.free_lists().get(group)?;
         let mut bin = bin_of(size, self.granule_log2);
         if self.nodes.get(lists.heads[bin] as usize)?.size < size {
             bin = lists.above(bin)?;
@@ -104,10 +105,11 @@ impl<S: Storage> Layout<S> {
 
     /// The hole that [`Layout::take`] would use.
     pub fn peek(&self, zone: Zone, timeline: Timeline, size: u64) -> Option<Id> {
-        self.choose(lane_of(zone, timeline), size).map(|(_, id)| id)
+        self.choose(lists_of(zone, timeline), size)
+            .map(|(_, id)| id)
     }
 
-    /// Serves `size` bytes from a lane in constant time.
+    /// Serves `size` bytes from a group in constant time.
     #[inline(always)]
     pub fn take(
         &mut self,
@@ -116,8 +118,8 @@ impl<S: Storage> Layout<S> {
         size: u64,
         tenant: Tenant,
     ) -> Option<Block> {
-        let lane = lane_of(zone, timeline);
-        let (bin, id) = self.choose(lane, size)?;
+        let group = lists_of(zone, timeline);
+        let (bin, id) = self.choose(group, size)?;
         let (owner, serial) = (self.owner, self.next_serial());
         let mut links = self.links();
         let hole = *links.node(id);
@@ -125,7 +127,7 @@ impl<S: Storage> Layout<S> {
         let padding = (size - tenant.requested_bytes) as u32;
         let rest = hole.size - size;
         let slot = if rest == 0 {
-            links.pop(lane, bin, hole.next);
+            links.pop(group, bin, hole.next);
             let node = links.node(id);
             (node.word, node.prev, node.next) = (word, padding, tenant.tag);
             id
@@ -149,8 +151,8 @@ impl<S: Storage> Layout<S> {
             (node.address, node.size, node.before) = (hole.address + size, rest, slot);
             let rest_bin = bin_of(rest, links.granule_log2);
             if rest_bin != bin {
-                links.pop(lane, bin, hole.next);
-                links.push(id, lane, rest_bin);
+                links.pop(group, bin, hole.next);
+                links.push(id, group, rest_bin);
             }
             slot
         };
@@ -189,6 +191,11 @@ impl<S: Storage> Layout<S> {
         Ok(freed)
     }
 
+    /// Counts a live block under another tag.
+    pub fn retag(&mut self, block: &Block, tag: TagId) {
+        self.nodes[block.ticket.slot as usize].next = tag;
+    }
+
     /// Hands out an unlisted node, under a new serial number.
     pub fn hand_out(&mut self, slot: Id, tenant: Tenant) -> Block {
         let serial = self.next_serial();
@@ -213,7 +220,7 @@ impl<S: Storage> Layout<S> {
         self.serial
     }
 
-    /// Makes sure that `timeline` has lanes.
+    /// Makes sure that `timeline` has free lists.
     pub fn open(&mut self, timeline: Timeline) -> Result<(), Error> {
         if self.nodes.is_empty() {
             check_granule(self.wanted_granule)?;
@@ -223,10 +230,11 @@ impl<S: Storage> Layout<S> {
             self.owner.claim(&mut self.serial);
             self.nodes.try_push(Node::BLANK, "blocks")?;
         }
-        let missing = (timeline.index() + 1).saturating_sub(self.lanes.len());
-        self.lanes.ensure_room(missing, "timelines")?;
+        let missing = (timeline.index() + 1).saturating_sub(self.free_lists.len());
+        self.free_lists.ensure_room(missing, "timelines")?;
         for _ in 0..missing {
-            self.lanes.try_push([Lane::EMPTY; 4], "timelines")?;
+            self.free_lists
+                .try_push([FreeLists::EMPTY; 4], "timelines")?;
         }
         Ok(())
     }
@@ -252,14 +260,32 @@ impl<S: Storage> Layout<S> {
 
     /// Adds a few unused nodes if there are none, and says whether it did.
     pub fn restock(&mut self) -> bool {
-        self.unused == 0 && (self.secure_nodes(16).is_ok() || self.secure_nodes(1).is_ok())
+        self.unused == 0
+            && (self.secure_nodes(Policy::NODES_PER_RESTOCK).is_ok()
+                || self.secure_nodes(1).is_ok())
     }
 
-    /// Adds a range as one vacant node, and gives its fence. Takes two unused nodes.
+    /// Makes sure of enough unused nodes for any one step, in storage that grows.
+    pub fn stock_nodes(&mut self) {
+        // A step that has called the backend can't fail, so this grows as a plain vector does.
+        while !self.nodes.is_empty() && self.secure_nodes(4).is_err() {
+            let (id, next) = (self.nodes.len(), self.unused);
+            self.nodes.insert_at(
+                id,
+                Node {
+                    next,
+                    ..Node::BLANK
+                },
+            );
+            self.unused = id as Id;
+        }
+    }
+
+    /// Adds a range as one vacant node, and gives its sentinel. Takes two unused nodes.
     pub fn add_range(&mut self, address: u64, size: u64, word: Word) -> Id {
         let mut links = self.links();
-        let (fence, id) = (links.fresh(), links.fresh());
-        *links.node(fence) = Node {
+        let (sentinel, id) = (links.fresh(), links.fresh());
+        *links.node(sentinel) = Node {
             address,
             size,
             before: id,
@@ -270,19 +296,19 @@ impl<S: Storage> Layout<S> {
             address,
             size,
             word,
-            before: fence,
-            after: fence,
+            before: sentinel,
+            after: sentinel,
             ..Node::BLANK
         };
         links.list(id);
-        fence
+        sentinel
     }
 
     /// Forgets a range, with whatever is in it.
-    pub fn remove_range(&mut self, fence: Id) {
+    pub fn remove_range(&mut self, sentinel: Id) {
         let mut links = self.links();
-        let mut id = links.node(fence).after;
-        while id != fence {
+        let mut id = links.node(sentinel).after;
+        while id != sentinel {
             let Node { word, after, .. } = *links.node(id);
             if word.is_vacant() {
                 links.unlist(id);
@@ -290,7 +316,7 @@ impl<S: Storage> Layout<S> {
             links.retire(id);
             id = after;
         }
-        links.retire(fence);
+        links.retire(sentinel);
     }
 
     /// The nodes from `first` to the end of its range.
@@ -299,7 +325,7 @@ impl<S: Storage> Layout<S> {
             .take_while(|node| node.word != Word::INERT)
     }
 
-    /// The nearest live node or fence before `id`. It outlasts any change to vacant nodes.
+    /// The nearest node that is not vacant, at or before `id`. It outlasts any change to vacant nodes.
     pub fn anchor(&self, mut id: Id) -> Id {
         while self.node(id).word.is_vacant() {
             id = self.node(id).before;
@@ -307,39 +333,46 @@ impl<S: Storage> Layout<S> {
         id
     }
 
-    /// The nodes of one lane in `bins`, which the caller picks from the occupied ones.
+    /// The nodes of one group in `bins`, which the caller picks from the occupied ones.
     pub fn listed<'a>(
         &'a self,
-        lane: &'a Lane,
+        group: &'a FreeLists,
         bins: impl Iterator<Item = usize> + 'a,
     ) -> impl Iterator<Item = Id> + 'a {
         bins.flat_map(move |bin| {
-            core::iter::successors(Some(lane.heads[bin]), |&id| Some(self.node(id).next))
+            core::iter::successors(Some(group.heads[bin]), |&id| Some(self.node(id).next))
                 .take_while(|&id| id != 0)
         })
     }
 
-    /// The nodes of one lane, from the bin of `size` upwards.
-    pub fn upwards<'a>(&'a self, lane: &'a Lane, size: u64) -> impl Iterator<Item = Id> + 'a {
+    /// The nodes of one group, from the bin of `size` upwards.
+    pub fn upwards<'a>(&'a self, group: &'a FreeLists, size: u64) -> impl Iterator<Item = Id> + 'a {
         let first = bin_of(size.max(self.granule()), self.granule_log2);
         self.listed(
-            lane,
-            core::iter::successors(Some(first), |&bin| lane.above(bin)),
+            group,
+            core::iter::successors(Some(first), |&bin| group.above(bin)),
         )
     }
 
-    /// The nodes of one lane, from below the bin of `size` downwards.
-    pub fn downwards<'a>(&'a self, lane: &'a Lane, size: u64) -> impl Iterator<Item = Id> + 'a {
-        let first = lane.below(bin_of(size, self.granule_log2));
-        self.listed(lane, core::iter::successors(first, |&bin| lane.below(bin)))
+    /// The nodes of one group, from below the bin of `size` downwards.
+    pub fn downwards<'a>(
+        &'a self,
+        group: &'a FreeLists,
+        size: u64,
+    ) -> impl Iterator<Item = Id> + 'a {
+        let first = group.below(bin_of(size, self.granule_log2));
+        self.listed(
+            group,
+            core::iter::successors(first, |&bin| group.below(bin)),
+        )
     }
 
     /// Every vacant node of `size` or more, and some a little smaller.
     pub fn vacant(&self, size: u64) -> impl Iterator<Item = Id> + '_ {
-        self.lanes()
+        self.free_lists()
             .iter()
-            .filter(|lane| !lane.is_empty())
-            .flat_map(move |lane| self.upwards(lane, size))
+            .filter(|group| !group.is_empty())
+            .flat_map(move |group| self.upwards(group, size))
     }
 
     /// The bytes in free nodes, and the most in one row of them.
@@ -359,10 +392,10 @@ impl<S: Storage> Layout<S> {
     }
 
     /// Visits the live and free blocks of one range, in address order.
-    pub fn walk(&self, fence: Id, visit: &mut dyn FnMut(BlockInfo, TagId)) {
+    pub fn walk(&self, sentinel: Id, visit: &mut dyn FnMut(BlockInfo, TagId)) {
         for node in self
-            .from(self.node(fence).after)
-            .filter(|node| !node.word.is_gap())
+            .from(self.node(sentinel).after)
+            .filter(|node| !node.usual_word().is_gap())
         {
             let (state, tag) = if node.word.is_live() {
                 (
@@ -375,7 +408,7 @@ impl<S: Storage> Layout<S> {
             } else {
                 (
                     BlockState::Free {
-                        mark: node.word.mark(),
+                        mark: node.usual_word().mark(),
                     },
                     0,
                 )
@@ -392,6 +425,6 @@ impl<S: Storage> Layout<S> {
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {
-        self.nodes.bytes() + self.lanes.bytes()
+        self.nodes.bytes() + self.free_lists.bytes()
     }
 }

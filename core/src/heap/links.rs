@@ -1,20 +1,20 @@
-//! List surgery on nodes and lanes, over plain slices so that their bounds stay in registers.
+//! List surgery on nodes and free lists, over plain slices so that their bounds stay in registers.
 
 #![allow(
     unsafe_code,
-    reason = "bounds checks on nodes and lanes cost a fifth of the heap's time"
+    reason = "bounds checks on nodes and free lists cost a fifth of the heap's time"
 )]
 
-use super::bins::{BINS, Lane, bin_of};
+use super::bins::{BINS, FreeLists, bin_of};
 use super::node::{HEAD, Id, Node, Word};
 
-/// The lane that only the slow path reads. It lists gaps, and free nodes whose
-/// timeline has no lanes, so that a free never needs new bookkeeping.
-pub(super) const ASIDE: usize = 3;
+/// The group that only the slow path reads. It lists gaps, and free nodes whose
+/// timeline has no free lists, so that a free never needs new bookkeeping.
+pub(super) const SLOW_PATH_LISTS: usize = 3;
 
 pub(super) struct Links<'a> {
     pub nodes: &'a mut [Node],
-    pub lanes: &'a mut [Lane],
+    pub free_lists: &'a mut [FreeLists],
     /// The first unused node, or 0.
     pub unused: &'a mut Id,
     pub granule_log2: u32,
@@ -25,49 +25,49 @@ impl Links<'_> {
     pub fn node(&mut self, id: Id) -> &mut Node {
         debug_assert!((id as usize) < self.nodes.len());
         // SAFETY: the table never shrinks, and every id is one that it gave out: kept in a
-        // node, a list or a fence, or a block's that `Layout::node_of` has checked.
+        // node, a list or a sentinel, or a block's that `Layout::node_of` has checked.
         unsafe { self.nodes.get_unchecked_mut(id as usize) }
     }
 
     #[inline(always)]
-    fn lane(&mut self, lane: usize) -> &mut Lane {
-        debug_assert!(lane < self.lanes.len());
-        // SAFETY: the table never shrinks, and has the first timeline's lanes, `ASIDE` among
+    fn group(&mut self, group: usize) -> &mut FreeLists {
+        debug_assert!(group < self.free_lists.len());
+        // SAFETY: the table never shrinks, and has the first timeline's free lists, `SLOW_PATH_LISTS` among
         // them, before there are nodes. Any other index was checked when its list was entered.
-        unsafe { self.lanes.get_unchecked_mut(lane) }
+        unsafe { self.free_lists.get_unchecked_mut(group) }
     }
 
-    /// Puts a vacant node first in `bin` of `lane`.
+    /// Puts a vacant node first in `bin` of `group`.
     #[inline(always)]
-    pub fn push(&mut self, id: Id, lane: usize, bin: usize) {
-        let lists = self.lane(lane);
+    pub fn push(&mut self, id: Id, group: usize, bin: usize) {
+        let lists = self.group(group);
         let next = core::mem::replace(&mut lists.heads[bin % BINS], id);
         lists.set(bin);
         self.node(next).prev = id;
         let node = self.node(id);
-        node.prev = HEAD | (lane * BINS + bin) as u32;
+        node.prev = HEAD | (group * BINS + bin) as u32;
         node.next = next;
     }
 
     /// Removes the first node of a list, whose second is `next`.
     #[inline(always)]
-    pub fn pop(&mut self, lane: usize, bin: usize, next: Id) {
-        let lists = self.lane(lane);
+    pub fn pop(&mut self, group: usize, bin: usize, next: Id) {
+        let lists = self.group(group);
         lists.heads[bin % BINS] = next;
         lists.clear_if(bin, next == 0);
-        self.node(next).prev = HEAD | (lane * BINS + bin) as u32;
+        self.node(next).prev = HEAD | (group * BINS + bin) as u32;
     }
 
     /// Lists a vacant node by its word and size.
     #[inline(always)]
     pub fn list(&mut self, id: Id) {
         let Node { word, size, .. } = *self.node(id);
-        let lane = if word.is_free() && word.lane() < self.lanes.len() {
-            word.lane()
+        let group = if word.is_free() && word.group() < self.free_lists.len() {
+            word.group()
         } else {
-            ASIDE
+            SLOW_PATH_LISTS
         };
-        self.push(id, lane, bin_of(size, self.granule_log2));
+        self.push(id, group, bin_of(size, self.granule_log2));
     }
 
     #[inline(always)]

@@ -2,35 +2,41 @@
 //! addresses or plain segments.
 //!
 //! `layout` and `links` are the constant-time arithmetic. The rest runs only
-//! when a timeline's own free blocks can't serve a request: `ladder` decides
+//! when a timeline's own free blocks can't serve a request: `slow_path` decides
 //! what to try, `search` finds a place, and `segments`, or `chunks` and
-//! `paging`, get memory.
+//! `paging`, get memory. `access` lets them leave a lock to do so, and `policy`
+//! has the numbers that steer them.
 
+mod access;
 mod bare;
 mod bins;
 mod check;
 mod chunks;
-mod ladder;
 mod layout;
 mod links;
 mod node;
 mod paging;
+mod policy;
 mod reshape;
 mod search;
 mod segments;
+mod slow_path;
 
+pub use access::Turn;
+pub(crate) use access::{HeapAccess, SlowPath};
 pub use bare::BareHeap;
 
 use crate::backend::Region;
 use crate::block::TagId;
-use crate::placement::{Freed, Place, Supply};
+use crate::placement::{Freed, Place};
 use crate::storage::Table;
-use crate::{
-    Block, BlockInfo, Corruption, Error, MIB, Mark, Placement, Progress, Request, Storage,
-};
+use crate::supply::Supply;
+use crate::{Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Request, Storage};
+use access::Exclusive;
 use layout::{Layout, Tenant};
 use node::{Id, Zone};
 use paging::Mapping;
+use policy::Policy;
 use search::Want;
 
 /// The heap that a pool feeds: the placement to choose when in doubt.
@@ -51,16 +57,13 @@ pub struct Heap<S: Storage> {
     fine_bytes: u64,
     /// How much would have been held if the backend had not last refused.
     refused_at: Option<u64>,
-    small_below: u64,
-    segment_bytes: u64,
-    slack_percent: u32,
-    wait_only_when_full: bool,
+    policy: Policy,
 }
 
 /// Addresses from the backend.
 #[derive(Clone, Copy)]
 struct Range {
-    fence: Id,
+    sentinel: Id,
     /// The memory, if the range is a segment and not a reservation.
     segment: Option<Region>,
 }
@@ -74,10 +77,7 @@ impl<S: Storage> Heap<S> {
             mappings: Table::EMPTY,
             fine_bytes: 0,
             refused_at: None,
-            small_below: MIB / 2,
-            segment_bytes: 2 * MIB,
-            slack_percent: 8,
-            wait_only_when_full: false,
+            policy: Policy::DEFAULT,
         }
     }
 
@@ -93,7 +93,7 @@ impl<S: Storage> Heap<S> {
     /// pages; 2 MiB by default.
     #[must_use]
     pub const fn region_bytes(mut self, bytes: u64) -> Self {
-        self.segment_bytes = bytes;
+        self.policy.segment_bytes = bytes;
         self
     }
 
@@ -101,7 +101,7 @@ impl<S: Storage> Heap<S> {
     /// memory is moved in place of growing. The default is 8; less costs driver calls.
     #[must_use]
     pub const fn slack_percent(mut self, percent: u32) -> Self {
-        self.slack_percent = percent;
+        self.policy.slack_percent = percent;
         self
     }
 
@@ -109,7 +109,7 @@ impl<S: Storage> Heap<S> {
     /// another. That holds more memory, and never spoils overlap while the device has room.
     #[must_use]
     pub const fn wait_only_when_full(mut self, yes: bool) -> Self {
-        self.wait_only_when_full = yes;
+        self.policy.wait_only_when_full = yes;
         self
     }
 
@@ -117,11 +117,23 @@ impl<S: Storage> Heap<S> {
     fn zone_for(&self, request: &Request<'_>, size: u64) -> Zone {
         if request.is_long_lived() {
             Zone::LongLived
-        } else if size < self.small_below {
+        } else if size < self.policy.small_below {
             Zone::Small
         } else {
             Zone::Main
         }
+    }
+
+    fn slow_path<'a>(
+        &'a mut self,
+        supply: &'a mut dyn Supply,
+        progress: &'a mut dyn Progress,
+    ) -> SlowPath<Exclusive<'a, S>> {
+        SlowPath::new(Exclusive {
+            heap: self,
+            supply,
+            progress,
+        })
     }
 
     /// The backend's page size, if this heap is to use pages.
@@ -147,7 +159,7 @@ impl<S: Storage> Heap<S> {
 
 impl<S: Storage> crate::internal::HeapTuning for Heap<S> {
     fn small_below(mut self, bytes: u64) -> Self {
-        self.small_below = bytes;
+        self.policy.small_below = bytes;
         self
     }
 }
@@ -201,23 +213,11 @@ impl<S: Storage> Place for Heap<S> {
         supply: &mut dyn Supply,
         progress: &mut dyn Progress,
     ) -> Result<Block, Error> {
-        self.layout.open(request.timeline())?;
-        if self.layout.restock()
-            && let Some(block) = self.take(request, size, tag)
-        {
-            return Ok(block);
-        }
-        let want = self.want(request, size, tag, supply);
-        ladder::Ladder {
-            heap: self,
-            supply,
-            progress,
-        }
-        .climb(&want)
+        self.slow_path(supply, progress).alloc(request, size, tag)
     }
 
     #[inline(always)]
-    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+    fn put_fast(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
         self.layout.put(block, mark).ok()
     }
 
@@ -231,27 +231,17 @@ impl<S: Storage> Place for Heap<S> {
         supply: &mut dyn Supply,
         progress: &mut dyn Progress,
     ) -> Result<(), Error> {
-        ladder::Ladder {
-            heap: self,
-            supply,
-            progress,
-        }
-        .trim(target_bytes)
+        self.slow_path(supply, progress).trim(target_bytes)
     }
 
     fn release_all(&mut self, supply: &mut dyn Supply) {
-        ladder::Ladder {
-            heap: self,
-            supply,
-            progress: &mut (),
-        }
-        .release_all();
+        self.slow_path(supply, &mut ()).release_all();
     }
 
     fn walk_blocks(&self, visit: &mut dyn FnMut(BlockInfo, TagId)) {
         self.ranges
             .iter()
-            .for_each(|range| self.layout.walk(range.fence, visit));
+            .for_each(|range| self.layout.walk(range.sentinel, visit));
     }
 
     fn check_held(&self) -> Result<u64, Corruption> {

@@ -29,8 +29,11 @@ impl Word {
     const STATE: u64 = 3;
     const ZONE: u64 = 3 << 2;
 
-    /// Of the blank, of unused nodes, and of the fence that starts each range.
+    /// Of the blank, of unused nodes, and of the sentinel that starts each range.
     pub const INERT: Self = Self(3);
+
+    /// Of a vacant node that a thread keeps for itself while it is in the backend.
+    pub const SET_ASIDE: Self = Self(3 | Self::ZONE);
 
     #[inline(always)]
     pub fn free(zone: Zone, mark: Mark) -> Self {
@@ -97,9 +100,9 @@ impl Word {
         self.0 as u16 == other.0 as u16
     }
 
-    /// A free node's lane: four to a timeline, one for each zone.
+    /// Which group of free lists a free node is in: four to a timeline, one for each zone.
     #[inline(always)]
-    pub fn lane(self) -> usize {
+    pub fn group(self) -> usize {
         usize::from(self.0 as u16 >> 2)
     }
 }
@@ -109,7 +112,7 @@ pub(super) struct Node {
     pub address: u64,
     pub size: u64,
     pub word: Word,
-    /// Neighbours by address, in a ring that passes through the range's fence.
+    /// Neighbours by address, in a ring that passes through the range's sentinel.
     pub before: Id,
     pub after: Id,
     /// Vacant: the previous node in its list. Live: bytes added by rounding.
@@ -132,6 +135,19 @@ impl Node {
     #[inline(always)]
     pub fn end(&self) -> u64 {
         self.address + self.size
+    }
+
+    /// Sets an unlisted node aside. Its unused links keep `word` for when it is put back.
+    pub fn set_aside(&mut self, word: Word) {
+        (self.word, self.prev, self.next) = (Word::SET_ASIDE, (word.0 >> 32) as u32, word.0 as u32);
+    }
+
+    /// Its word, or the one that it will have again if it is set aside.
+    pub fn usual_word(&self) -> Word {
+        match self.word {
+            Word::SET_ASIDE => Word(u64::from(self.prev) << 32 | u64::from(self.next)),
+            word => word,
+        }
     }
 
     /// A live node's size as it was asked for.

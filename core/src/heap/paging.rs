@@ -7,13 +7,14 @@
 #![allow(unsafe_code, reason = "calls the backend's page operations")]
 
 use super::Range;
-use super::ladder::Ladder;
+use super::access::{HeapAccess, Site, SlowPath, Turn};
 use super::node::{Id, Word, Zone};
+use super::policy::Policy;
 use super::search::Want;
 use crate::backend::{Chunk, Pages};
-use crate::placement::Supply;
 use crate::storage::Table;
-use crate::{Error, GIB, Mark, Progress, Storage, Timeline};
+use crate::supply::BackendCalls;
+use crate::{Error, Mark, Progress, Storage};
 use core::ops::Range as Span;
 
 /// The address of a chunk that is mapped nowhere. It sorts last.
@@ -39,13 +40,9 @@ pub(super) struct Idle {
     pub node: Id,
 }
 
-fn pages(supply: &dyn Supply) -> Result<&dyn Pages, Error> {
-    supply.backend().pages().ok_or(Error::Unsupported("pages"))
-}
-
-impl<S: Storage> Ladder<'_, S> {
-    /// Reserves a range for the request's zone, and gives its fence.
-    pub fn reserve(&mut self, want: &Want) -> Result<Id, Error> {
+impl<A: HeapAccess> SlowPath<A> {
+    /// Reserves a range for the request's zone, and gives its sentinel.
+    pub(super) fn reserve(&mut self, want: &Want) -> Result<Id, Error> {
         let overflow = Error::SizeOverflow {
             requested_bytes: want.tenant.requested_bytes,
         };
@@ -55,16 +52,21 @@ impl<S: Storage> Ladder<'_, S> {
             .checked_add(skipped)
             .and_then(|size| size.checked_next_multiple_of(want.page_size));
         let least = least.ok_or(overflow)?;
-        self.heap.ranges.ensure_room(1, "address ranges")?;
-        self.heap.layout.secure_nodes(2)?;
+        self.heap_mut().ranges.ensure_room(1, "address ranges")?;
+        self.heap_mut().layout.secure_nodes(2)?;
 
-        // Placement spreads over a few times the live bytes, and addresses are free.
-        let spread = if want.zone == Zone::Main { 4 } else { 1 };
-        let mut size = (self.ceiling_bytes().min(256 * GIB) * spread)
+        let spread = match want.zone {
+            Zone::Main => Policy::ADDRESS_SPREAD,
+            _ => 1,
+        };
+        let pages = self.supply().backend().pages();
+        let hint = pages.and_then(|pages| pages.reservation_hint());
+        let mut size = (self.ceiling_bytes().min(Policy::LARGEST_PLANNED_HEAP) * spread)
+            .min(hint.unwrap_or(u64::MAX))
             .next_multiple_of(want.page_size)
             .max(least);
         let address = loop {
-            match pages(self.supply)?.reserve(size) {
+            match self.call_pages(|pages| pages.reserve(size)) {
                 Err(error) if error.is_out_of_memory() && size > least => {
                     size = (size / 4)
                         .next_multiple_of(want.page_size)
@@ -74,42 +76,30 @@ impl<S: Storage> Ladder<'_, S> {
                 outcome => break outcome?,
             }
         };
-        let fence = self
-            .heap
-            .layout
-            .add_range(address, size, Word::gap(want.zone));
-        let index = self.heap.ranges.len();
-        self.heap.ranges.insert_at(
-            index,
-            Range {
-                fence,
-                segment: None,
-            },
-        );
-        Ok(fence)
+        let heap = self.heap_mut();
+        let sentinel = heap.layout.add_range(address, size, Word::gap(want.zone));
+        let segment = None;
+        (heap.ranges).insert_at(heap.ranges.len(), Range { sentinel, segment });
+        Ok(sentinel)
     }
 
-    /// An idle chunk outside `window`, from a node of about `least` bytes or more.
+    /// An idle chunk outside the site, from a node of about `least` bytes or more.
     /// `source` is the node where the last one was found.
-    pub fn find_idle(
-        &mut self,
-        window: &Span<u64>,
-        least: u64,
-        source: &mut Option<Id>,
-    ) -> Option<Idle> {
-        let (heap, progress) = (&*self.heap, &mut *self.progress);
+    pub(super) fn find_idle(&mut self, least: u64, source: &mut Option<Id>) -> Option<Idle> {
+        let site = &self.site.as_ref().map_or(0..0, |site| site.span.clone());
+        let (heap, _, progress) = self.access.parts();
         // The node may have changed or been reused since. Any free node will do.
-        if let Some(idle) = source.and_then(|id| heap.idle_in(id, window, progress)) {
+        if let Some(idle) = source.and_then(|id| heap.idle_in(id, site, progress)) {
             return Some(idle);
         }
         // The smallest holes are the least likely to be of use where they are.
         let (layout, mut best) = (&heap.layout, None::<(u64, Idle)>);
-        for lane in layout.lanes().iter().filter(|lane| !lane.is_empty()) {
+        for group in layout.free_lists().iter().filter(|group| !group.is_empty()) {
             let bound = best.map_or(u64::MAX, |(size, _)| size);
             let mut smaller = layout
-                .upwards(lane, least)
+                .upwards(group, least)
                 .take_while(|&id| layout.node(id).size < bound);
-            if let Some(idle) = smaller.find_map(|id| heap.idle_in(id, window, progress)) {
+            if let Some(idle) = smaller.find_map(|id| heap.idle_in(id, site, progress)) {
                 best = Some((layout.node(idle.node).size, idle));
             }
         }
@@ -119,130 +109,135 @@ impl<S: Storage> Ladder<'_, S> {
     }
 
     /// `mapping`, which ends in the row after `anchor`, if it is idle.
-    pub fn idle_at(&mut self, anchor: Id, mapping: Mapping) -> Option<Idle> {
-        let layout = &self.heap.layout;
+    pub(super) fn idle_at(&mut self, anchor: Id, mapping: Mapping) -> Option<Idle> {
+        let (heap, _, progress) = self.access.parts();
+        let layout = &heap.layout;
         let mut node = layout.node(anchor).after;
         while layout.node(node).end() <= mapping.address {
             node = layout.node(node).after;
         }
-        let idle = layout.node(node).address <= mapping.address
-            && self.heap.is_idle(mapping, node, self.progress);
+        let idle =
+            layout.node(node).address <= mapping.address && heap.is_idle(mapping, node, progress);
         idle.then_some(Idle { mapping, node })
     }
 
     /// Secures the bookkeeping to map a chunk, before it is made.
-    pub fn secure_room_for_chunk(&mut self) -> Result<(), Error> {
-        self.heap.mappings.ensure_room(1, "chunks")?;
-        self.heap.layout.secure_nodes(2)
+    pub(super) fn secure_room_for_chunk(&mut self) -> Result<(), Error> {
+        self.heap_mut().mappings.ensure_room(1, "chunks")?;
+        self.heap_mut().layout.secure_nodes(2)
     }
 
-    /// Turns part of a gap in the row after `anchor` into free memory, or else
-    /// gives the chunk back. Room for it must have been secured.
-    pub fn map(
-        &mut self,
-        anchor: Id,
-        address: u64,
-        chunk: Chunk,
-        zone: Zone,
-        timeline: Timeline,
-    ) -> Result<(), Error> {
+    /// Turns part of a gap in the site into free memory, or else gives the chunk back.
+    /// Room for it must have been secured.
+    pub(super) fn map(&mut self, address: u64, chunk: Chunk, zone: Zone) -> Result<(), Error> {
+        let secured = self.heap_mut().layout.secure_nodes(2);
         // SAFETY: the chunk is ours and unmapped, and the addresses are in a gap of a reserved range.
-        let map = |pages: &dyn Pages| unsafe { pages.map(address, chunk) };
-        if let Err(error) = self
-            .heap
-            .layout
-            .secure_nodes(2)
-            .and_then(|()| pages(self.supply).and_then(map))
-        {
+        let mapped =
+            secured.and_then(|()| self.call_pages(|pages| unsafe { pages.map(address, chunk) }));
+        if let Err(error) = mapped {
             let _ = self.destroy(chunk);
             return Err(error);
         }
-        let index = self.heap.mapping_from(address);
-        self.heap
-            .mappings
-            .insert_at(index, Mapping { address, chunk });
-        let mut links = self.heap.layout.links();
+        let Site { anchor, want, .. } = *self.site();
+        let heap = self.heap_mut();
+        let index = heap.mapping_from(address);
+        heap.mappings.insert_at(index, Mapping { address, chunk });
+        let mut links = heap.layout.links();
         let id = links.isolate(anchor, address, address + chunk.size);
-        links.vacate(id, Word::free(zone, Mark::new(timeline, 0)));
+        links.vacate(id, Word::free(zone, Mark::new(want.timeline, 0)));
         Ok(())
     }
 
-    /// Turns an idle chunk's addresses into a gap, and gives the chunk.
-    pub fn unmap(&mut self, Idle { mapping, node }: Idle) -> Result<Chunk, Error> {
-        self.heap.layout.secure_nodes(2)?;
+    /// Turns an idle chunk's addresses into a gap, and gives the chunk. It lies wholly
+    /// inside the site, or wholly outside.
+    pub(super) fn unmap(&mut self, Idle { mapping, node }: Idle) -> Result<Chunk, Error> {
+        self.heap_mut().layout.secure_nodes(2)?;
+        let Mapping { address, chunk } = mapping;
+        let word = self.heap().layout.node(node).word;
         // SAFETY: by P1 the chunk is mapped there, and `is_idle` found it as P2 asks.
-        unsafe { pages(self.supply)?.unmap(mapping.address, mapping.chunk)? };
-        let index = self.heap.mapping_from(mapping.address);
-        self.heap.mappings.remove_at(index);
-        let mut links = self.heap.layout.links();
-        let word = Word::gap(links.node(node).word.zone());
-        let id = links.isolate(node, mapping.address, mapping.end());
-        links.vacate(id, word);
-        Ok(mapping.chunk)
+        let unmap =
+            |this: &mut Self| this.call_pages(|pages| unsafe { pages.unmap(address, chunk) });
+        if (self.site.as_ref()).is_some_and(|site| site.span.contains(&address)) {
+            unmap(self)?;
+            let anchor = self.site().anchor;
+            let mut links = self.heap_mut().layout.links();
+            let id = links.isolate(anchor, address, mapping.end());
+            links.vacate(id, Word::gap(word.zone()));
+        } else {
+            self.guarding_site(|this| {
+                let mut links = this.heap_mut().layout.links();
+                let id = links.isolate(node, address, mapping.end());
+                links.node(id).set_aside(word);
+                let unmapped = unmap(this);
+                let word = unmapped.map_or(word, |()| Word::gap(word.zone()));
+                this.heap_mut().layout.links().vacate(id, word);
+                unmapped
+            })?;
+        }
+        let heap = self.heap_mut();
+        heap.mappings.remove_at(heap.mapping_from(address));
+        Ok(chunk)
     }
 
     /// Gives an unmapped chunk back, or keeps it loose. There must be room to list it.
-    pub fn destroy(&mut self, chunk: Chunk) -> Result<(), Error> {
-        self.supply.destroy_chunk(chunk).inspect_err(|_| {
-            let index = self.heap.mappings.len();
-            self.heap.mappings.insert_at(
-                index,
-                Mapping {
-                    address: LOOSE,
-                    chunk,
-                },
-            );
-        })
+    pub(super) fn destroy(&mut self, chunk: Chunk) -> Result<(), Error> {
+        self.destroy_chunk(chunk).inspect_err(|_| {
+            let (mappings, address) = (&mut self.heap_mut().mappings, LOOSE);
+            mappings.insert_at(mappings.len(), Mapping { address, chunk });
+        })?;
+        self.note_given_back(chunk.size);
+        Ok(())
     }
 
     /// Gives back loose and idle chunks until at most `target_bytes` are held.
-    pub fn release_chunks(&mut self, target_bytes: u64) -> Result<(), Error> {
+    pub(super) fn release_chunks(&mut self, target_bytes: u64) -> Result<(), Error> {
+        let Some(page_size) = self.heap().page_size(self.supply()) else {
+            return Ok(());
+        };
         let mut source = None;
-        while self.supply.held_bytes() > target_bytes {
-            let chunk = match self.heap.mappings.last() {
-                Some(last) if last.address == LOOSE => {
-                    let index = self.heap.mappings.len() - 1;
-                    self.heap.mappings.remove_at(index).chunk
-                }
-                Some(_) => {
-                    let page_size = pages(self.supply)?.page_size();
-                    // Small nodes are many, and a chunk seldom starts in one.
-                    let idle = self.find_idle(&(0..0), page_size, &mut source);
-                    let Some(idle) = idle.or_else(|| self.find_idle(&(0..0), 0, &mut source))
-                    else {
-                        break;
-                    };
-                    self.unmap(idle)?
-                }
-                None => break,
+        // The count ends it even if other threads grow the heap as fast as this shrinks it.
+        for _ in 0..self.heap().mappings.len() {
+            if self.supply().held_bytes() <= target_bytes {
+                break;
+            }
+            let chunk = if (self.heap().mappings.last()).is_some_and(|it| it.address == LOOSE) {
+                self.access.take_turn(Turn::Shared)?;
+                let mappings = &mut self.heap_mut().mappings;
+                mappings.remove_at(mappings.len() - 1).chunk
+            } else {
+                // Small nodes are many, and a chunk seldom starts in one.
+                let idle = self.find_idle(page_size, &mut source);
+                let Some(idle) = idle.or_else(|| self.find_idle(0, &mut source)) else {
+                    break;
+                };
+                self.unmap(idle)?
             };
             self.destroy(chunk)?;
         }
         Ok(())
     }
 
-    pub fn release_all_pages(&mut self) {
+    pub(super) fn release_all_pages(&mut self) {
         let mut all_unmapped = true;
-        for &Mapping { address, chunk } in self.heap.mappings.iter() {
+        for index in 0..self.heap().mappings.len() {
+            let Mapping { address, chunk } = self.heap().mappings[index];
             // SAFETY: by P1 the chunk is mapped there, and a pool's work ends before its drop.
             let unmap = |pages: &dyn Pages| unsafe { pages.unmap(address, chunk) };
-            if address == LOOSE || pages(self.supply).and_then(unmap).is_ok() {
-                let _ = self.supply.destroy_chunk(chunk);
+            if address == LOOSE || self.call_pages(unmap).is_ok() {
+                let _ = self.destroy_chunk(chunk);
             } else {
                 all_unmapped = false;
             }
         }
-        self.heap.mappings.truncate_to(0);
-        for range in self
-            .heap
-            .ranges
-            .iter()
-            .filter(|range| all_unmapped && range.segment.is_none())
-        {
-            let fence = self.heap.layout.node(range.fence);
-            // SAFETY: a fence spans one whole reservation, and every chunk was unmapped above.
-            let _ = pages(self.supply)
-                .and_then(|pages| unsafe { pages.unreserve(fence.address, fence.size) });
+        self.heap_mut().mappings.truncate_to(0);
+        for index in 0..self.heap().ranges.len() {
+            let Range { sentinel, segment } = self.heap().ranges[index];
+            let whole = *self.heap().layout.node(sentinel);
+            if all_unmapped && segment.is_none() {
+                // SAFETY: a sentinel spans one whole reservation, and every chunk was unmapped above.
+                let _ =
+                    self.call_pages(|pages| unsafe { pages.unreserve(whole.address, whole.size) });
+            }
         }
     }
 }

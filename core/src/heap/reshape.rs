@@ -3,10 +3,11 @@
 //! Each operation checks everything and secures its nodes before it changes any.
 
 use super::Heap;
-use super::ladder::Ladder;
+use super::access::{HeapAccess, Site, SlowPath};
 use super::layout::{Layout, Tenant};
 use super::search::{Want, is_ready};
-use crate::placement::{Freed, Supply};
+use crate::block::TagId;
+use crate::placement::Freed;
 use crate::{Block, Error, Mark, Progress, Request, Storage};
 use core::ops::Range;
 
@@ -164,46 +165,9 @@ impl<S: Storage> Heap<S> {
         self.layout.granule()
     }
 
-    /// Gives `block` a new requested size, for use on `mark`'s timeline. A
-    /// cut-off tail is freed under `mark`.
-    pub(crate) fn resize(
-        &mut self,
-        block: &mut Block,
-        requested_bytes: u64,
-        mark: Mark,
-        supply: &mut dyn Supply,
-        progress: &mut dyn Progress,
-    ) -> Result<(), Error> {
-        let request = Request::new(requested_bytes).on(mark.timeline());
-        let want = self.want(
-            &request,
-            request.rounded_size(self.granule_bytes())?,
-            0,
-            supply,
-        );
-        let growth = self.layout.growth(block, &want, progress)?;
-        if !growth.is_empty() {
-            let extra = Want {
-                size: growth.end - growth.start,
-                ..want
-            };
-            let mut ladder = Ladder {
-                heap: self,
-                supply,
-                progress,
-            };
-            ladder.refuse_if_doomed(&extra)?;
-            let held_before = ladder.supply.held_bytes();
-            if let Err(error) = ladder.back(block.ticket.slot, growth, &extra) {
-                let _ = ladder.trim(held_before);
-                let unfinished = self
-                    .layout
-                    .unfinished(progress)
-                    .filter(|_| error.is_shortage());
-                return Err(unfinished.map_or(error, |mark| Error::WouldBlock { mark }));
-            }
-        }
-        self.layout.resize(block, &want, mark, progress)
+    /// Counts a live block under another tag.
+    pub(crate) fn retag(&mut self, block: &Block, tag: TagId) {
+        self.layout.retag(block, tag);
     }
 
     /// See [`Layout::keep`].
@@ -215,5 +179,32 @@ impl<S: Storage> Heap<S> {
         kept: &mut dyn FnMut(Block, u64),
     ) -> Result<Freed, Error> {
         self.layout.keep(block, ranges, mark, kept)
+    }
+}
+
+impl<A: HeapAccess> SlowPath<A> {
+    /// Gives `block` a new requested size, for use on `mark`'s timeline. A
+    /// cut-off tail is freed under `mark`.
+    pub fn resize(&mut self, block: &mut Block, size: u64, mark: Mark) -> Result<(), Error> {
+        let request = Request::new(size).on(mark.timeline());
+        let rounded = request.rounded_size(self.heap().granule_bytes())?;
+        let want = self.heap().want(&request, rounded, 0, self.supply());
+        let (layout, progress) = self.layout();
+        let span = layout.growth(block, &want, progress)?;
+        if !span.is_empty() {
+            let size = span.end - span.start;
+            let (anchor, want) = (block.ticket.slot, Want { size, ..want });
+            self.refuse_if_doomed(&want)?;
+            let held_before = self.supply().held_bytes();
+            if let Err(error) = self.back(Site { anchor, span, want }, false) {
+                let _ = self.trim(held_before);
+                if error.is_out_of_memory() {
+                    self.refuse_if_waiting()?;
+                }
+                return Err(error);
+            }
+        }
+        let (layout, progress) = self.layout();
+        layout.resize(block, &want, mark, progress)
     }
 }

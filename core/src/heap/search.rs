@@ -2,15 +2,11 @@
 //! whatever their timelines and whether or not they are backed.
 
 use super::layout::{Layout, Tenant};
-use super::links::ASIDE;
+use super::links::SLOW_PATH_LISTS;
 use super::node::{Id, Word, Zone};
+use super::policy::Policy;
 use crate::reuse::align_up;
 use crate::{Block, Error, Mark, Progress, Storage, Timeline};
-
-/// How many nodes of each lane a quick search starts from: of those large enough
-/// alone, and of the largest of the rest.
-const LARGE_SEEDS: usize = 8;
-const SMALL_SEEDS: usize = 24;
 
 /// A checked request.
 #[derive(Clone, Copy)]
@@ -27,7 +23,7 @@ pub(super) struct Want {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effort {
     /// Bounded, and in the request's own zone.
-    Quick,
+    Brief,
     /// Finds a window if any zone has one, in time linear in the vacant nodes.
     Thorough,
 }
@@ -42,6 +38,18 @@ pub(super) struct Window {
     pub missing_bytes: u64,
     /// Breaks ties: lower is better.
     rank: u64,
+}
+
+impl Window {
+    /// At `start`, in a gap that is node `first`.
+    pub fn unbacked(first: Id, start: u64, want: &Want) -> Self {
+        Self {
+            first,
+            start,
+            missing_bytes: want.size,
+            rank: 0,
+        }
+    }
 }
 
 /// The windows that lack the least backing.
@@ -91,7 +99,7 @@ impl<S: Storage> Layout<S> {
     pub fn search(&self, want: &Want, effort: Effort, progress: &mut dyn Progress) -> Found {
         let mut found = Found::default();
         match effort {
-            Effort::Quick => self.search_quickly(want, progress, &mut found),
+            Effort::Brief => self.search_briefly(want, progress, &mut found),
             Effort::Thorough => self.search_thoroughly(want, progress, &mut found),
         }
         found
@@ -101,7 +109,7 @@ impl<S: Storage> Layout<S> {
     /// have finished with. It costs a few instructions for each timeline.
     pub fn finished_hole(&self, want: &Want, progress: &mut dyn Progress) -> Option<Window> {
         let mut best = None::<Window>;
-        for timeline in (0..self.lanes().len() / 4).filter_map(Timeline::new) {
+        for timeline in (0..self.free_lists().len() / 4).filter_map(Timeline::new) {
             let Some(first) = self.peek(want.zone, timeline, want.size) else {
                 continue;
             };
@@ -121,19 +129,19 @@ impl<S: Storage> Layout<S> {
         best
     }
 
-    fn search_quickly(&self, want: &Want, progress: &mut dyn Progress, found: &mut Found) {
-        let lanes = || {
-            let lanes = self.lanes().iter().enumerate();
-            lanes.filter(|(index, lane)| {
-                (index % 4 == want.zone as usize || *index == ASIDE) && !lane.is_empty()
+    fn search_briefly(&self, want: &Want, progress: &mut dyn Progress, found: &mut Found) {
+        let free_lists = || {
+            let free_lists = self.free_lists().iter().enumerate();
+            free_lists.filter(|(index, group)| {
+                (index % 4 == want.zone as usize || *index == SLOW_PATH_LISTS) && !group.is_empty()
             })
         };
         let in_zone = |id: &Id| self.node(*id).word.zone() == want.zone;
-        for (_, lane) in lanes() {
+        for (_, group) in free_lists() {
             for seed in self
-                .upwards(lane, want.size)
+                .upwards(group, want.size)
                 .filter(in_zone)
-                .take(LARGE_SEEDS)
+                .take(Policy::LARGE_SEEDS)
             {
                 self.try_around(seed, want, progress, found);
             }
@@ -141,11 +149,11 @@ impl<S: Storage> Layout<S> {
         if found.ready.is_some_and(|window| window.missing_bytes == 0) {
             return;
         }
-        for (_, lane) in lanes() {
+        for (_, group) in free_lists() {
             for seed in self
-                .downwards(lane, want.size)
+                .downwards(group, want.size)
                 .filter(in_zone)
-                .take(SMALL_SEEDS)
+                .take(Policy::SMALL_SEEDS)
             {
                 self.try_around(seed, want, progress, found);
             }

@@ -1,68 +1,57 @@
 //! Growth without pages: plain regions, each given back once it is empty.
 
 use super::Range;
-use super::ladder::{Fit, Ladder};
-use super::node::{Word, Zone};
+use super::access::{HeapAccess, SlowPath, Turn};
+use super::node::{Id, Word, Zone};
+use super::policy::Policy;
 use super::search::Want;
-use crate::reuse::{release_at_drop, try_release};
+use super::slow_path::Fit;
+use crate::backend::Region;
+use crate::reuse::{keeps_marks, release_at_drop};
 use crate::storage::Table;
+use crate::supply::BackendCalls;
 use crate::{Block, Error, Mark, Request, Storage};
 
-impl<S: Storage> Ladder<'_, S> {
+impl<A: HeapAccess> SlowPath<A> {
     /// Serves a request from the start of a new segment.
-    pub fn add_segment(&mut self, want: &Want, fit: Fit) -> Result<Block, Error> {
+    pub(super) fn add_segment(&mut self, want: &Want, fit: Fit) -> Result<Block, Error> {
         let slack = self.slack_bytes(want);
-        if want.size > slack || self.heap.ranges.ensure_room(1, "segments").is_err() {
-            self.release_segments(
-                self.supply
-                    .held_bytes()
-                    .saturating_sub(want.size.saturating_sub(slack).max(1)),
-            )?;
+        if want.size > slack || self.heap_mut().ranges.ensure_room(1, "segments").is_err() {
+            let excess = want.size.saturating_sub(slack).max(1);
+            self.release_segments(self.supply().held_bytes().saturating_sub(excess))?;
         }
-        self.heap.ranges.ensure_room(1, "segments")?;
-        // A fence, the block and what is left over.
-        self.heap.layout.secure_nodes(3)?;
+        self.heap_mut().ranges.ensure_room(1, "segments")?;
+        // A sentinel, the block and what is left over.
+        self.heap_mut().layout.secure_nodes(3)?;
 
-        let granule = self.heap.layout.granule();
         let size = if fit == Fit::Roomy {
-            self.roomy_size(want) & !(granule - 1)
+            self.roomy_size(want) & !(self.heap().layout.granule() - 1)
         } else {
             want.size
         };
-        let region = self
-            .supply
-            .acquire(Request::new(size).align(want.align).on(want.timeline))?;
+        let region = self.acquire(Request::new(size).align(want.align).on(want.timeline))?;
         let word = Word::free(want.zone, Mark::new(want.timeline, region.mark.epoch()));
-        let usable = region.size.min(u64::MAX - region.address) & !(granule - 1);
-        let fence = self.heap.layout.add_range(region.address, usable, word);
-        let index = self.heap.ranges.len();
-        self.heap.ranges.insert_at(
-            index,
-            Range {
-                fence,
-                segment: Some(region),
-            },
-        );
-        if usable < want.size {
+        let sentinel = self.heap_mut().list_segment(usize::MAX, region, word);
+        let (layout, progress) = self.layout();
+        if layout.node(sentinel).size < want.size {
             // The segment ends at 2^64, which a node can't.
             return Err(Error::SizeOverflow {
                 requested_bytes: want.tenant.requested_bytes,
             });
         }
-        self.heap
-            .layout
-            .claim(fence, region.address, want, self.progress)
+        layout.claim(sentinel, region.address, want, progress)
     }
 
     /// Blocks that are small beside the heap share a segment; others get their own.
     fn roomy_size(&self, want: &Want) -> u64 {
+        let least = self.heap().policy.segment_bytes;
         let shared = match want.zone {
-            Zone::Small => self.heap.segment_bytes,
+            Zone::Small => least,
             Zone::Main | Zone::LongLived => {
-                self.heap.segment_bytes.max(self.supply.held_bytes() / 64)
+                least.max(self.supply().held_bytes() / Policy::SEGMENTS_PER_HEAP)
             }
         };
-        let granularity = self.supply.backend().granule().max(1);
+        let granularity = self.supply().backend().granule().max(1);
         let affordable = shared.min(self.spare_bytes()) / granularity * granularity;
         if want.size <= affordable / 2 {
             affordable
@@ -72,50 +61,65 @@ impl<S: Storage> Ladder<'_, S> {
     }
 
     /// Gives back empty segments, newest first, until at most `target_bytes` are held.
-    pub fn release_segments(&mut self, target_bytes: u64) -> Result<(), Error> {
-        for index in (0..self.heap.ranges.len()).rev() {
-            if self.supply.held_bytes() <= target_bytes {
+    pub(super) fn release_segments(&mut self, target_bytes: u64) -> Result<(), Error> {
+        for index in (0..self.heap().ranges.len()).rev() {
+            if self.supply().held_bytes() <= target_bytes {
                 break;
             }
-            let range = self.heap.ranges[index];
-            if let Some(region) = range.segment
+            // Another thread may have shortened the list meanwhile.
+            if let Some(&range) = self.heap().ranges.get(index)
+                && let Some(region) = range.segment
                 && let Some(mark) = self.parting_mark(range)
             {
-                try_release(self.supply, region, mark, || {
-                    self.heap.layout.remove_range(range.fence);
-                    self.heap.ranges.remove_at(index);
-                })?;
+                self.access.take_turn(Turn::Shared)?;
+                let heap = self.heap_mut();
+                let first = heap.layout.node(heap.layout.node(range.sentinel).after);
+                let word = first.word.made_free(mark);
+                heap.layout.remove_range(range.sentinel);
+                heap.ranges.remove_at(index);
+                if let Err(error) = self.release(Region { mark, ..region }) {
+                    self.heap_mut().list_segment(index, region, word);
+                    return Err(error);
+                }
+                self.note_given_back(region.size);
             }
         }
         Ok(())
     }
 
-    /// The mark to give a segment back with, if it is empty and one mark covers its work.
+    /// The mark to give a segment back with, if it is empty and the backend can take its work.
     fn parting_mark(&mut self, range: Range) -> Option<Mark> {
-        let layout = &self.heap.layout;
-        let nodes = layout.from(layout.node(range.fence).after);
+        let (layout, progress) = self.layout();
+        let nodes = layout.from(layout.node(range.sentinel).after);
         if !nodes.clone().all(|node| node.word.is_free()) {
             return None;
         }
-        Mark::join_all(nodes.map(|node| node.word.mark().settled(self.progress)))
+        let mark = Mark::join_all(nodes.map(|node| node.word.mark().settled(progress)))?;
+        (mark.is_idle() || keeps_marks(self.supply().backend())).then_some(mark)
     }
 
-    pub fn release_all_segments(&mut self) {
-        for index in 0..self.heap.ranges.len() {
-            let range = self.heap.ranges[index];
+    pub(super) fn release_all_segments(&mut self) {
+        let (heap, supply, _) = self.access.parts();
+        for range in heap.ranges.iter() {
             if let Some(region) = range.segment {
-                let layout = &self.heap.layout;
-                let free = layout
-                    .from(layout.node(range.fence).after)
-                    .filter(|node| node.word.is_free());
-                release_at_drop(
-                    self.supply,
-                    region,
-                    Mark::join_all(free.map(|node| node.word.mark())),
-                );
+                let nodes = heap.layout.from(heap.layout.node(range.sentinel).after);
+                let marks = (nodes.filter(|node| node.word.is_free())).map(|node| node.word.mark());
+                release_at_drop(supply, region, Mark::join_all(marks));
             }
-            self.heap.layout.remove_range(range.fence);
+            heap.layout.remove_range(range.sentinel);
         }
-        self.heap.ranges.truncate_to(0);
+        heap.ranges.truncate_to(0);
+    }
+}
+
+impl<S: Storage> super::Heap<S> {
+    /// Lists a region as one free node, at `index` or else last, and gives its sentinel.
+    /// There must be room for the range, and two unused nodes.
+    fn list_segment(&mut self, index: usize, region: Region, word: Word) -> Id {
+        let usable = region.size.min(u64::MAX - region.address) & !(self.layout.granule() - 1);
+        let sentinel = self.layout.add_range(region.address, usable, word);
+        let segment = Some(region);
+        (self.ranges).insert_at(index.min(self.ranges.len()), Range { sentinel, segment });
+        sentinel
     }
 }

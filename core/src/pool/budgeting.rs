@@ -1,6 +1,6 @@
 //! The budgets that a pool charges.
 
-use crate::{Budget, Error, Lock, Spin};
+use crate::{Budget, Lock, Spin};
 
 /// What bounds a pool: `()` for nothing, at no cost, or [`Budgets`].
 ///
@@ -88,19 +88,6 @@ impl<L: Lock> Charges for Budgets<'_, L> {
     fn on_handed_out(&self) -> Option<&Budget<'_, L>> {
         self.handed_out.as_ref()
     }
-}
-
-/// Runs `call` with `bytes` charged, and refunds them if it fails.
-pub(crate) fn charged<L: Lock, T>(
-    budget: Option<&Budget<'_, L>>,
-    bytes: u64,
-    call: impl FnOnce() -> Result<T, Error>,
-) -> Result<T, Error> {
-    let Some(budget) = budget else { return call() };
-    budget.cell().charge_pending(bytes)?;
-    let outcome = call();
-    budget.cell().settle(bytes, outcome.is_ok());
-    outcome
 }
 
 #[inline(always)]

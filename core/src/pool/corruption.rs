@@ -22,9 +22,15 @@ fn breaks(rule: &'static str, damage: fn(&mut TestPool<'_>, Budget<'_>)) {
 
 #[test]
 fn a_false_account_is_found() {
-    breaks("P1: held bytes", |pool, _| pool.accounts.held.rise(1));
-    breaks("P1: live blocks", |pool, _| pool.accounts.requested.rise(1));
-    breaks("P1: live blocks", |pool, _| pool.accounts.blocks.fall(1));
+    breaks("P1: held bytes", |pool, _| {
+        pool.source.accounts.held.rise(1)
+    });
+    breaks("P1: live blocks", |pool, _| {
+        pool.source.accounts.requested.rise(1)
+    });
+    breaks("P1: live blocks", |pool, _| {
+        pool.source.accounts.blocks.fall(1)
+    });
     breaks("P1: tagged bytes", |pool, _| pool.tags.rise(1, 1, 0));
     breaks("P2: budgets", |_, budget| budget.cell().refund(1));
 }

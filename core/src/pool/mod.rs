@@ -5,41 +5,33 @@
 //! P3. A call that fails hands nothing out and takes nothing back. It may have
 //!     returned idle memory to the backend in looking for room.
 
-/// The pool's [`Source`], borrowing only the fields that it needs.
-macro_rules! source {
-    ($pool:ident) => {
-        &mut Source::new(&$pool.backend, &$pool.budgets, &mut $pool.accounts)
-    };
-}
-
 mod budgeting;
 mod gauge;
-mod lend;
 mod locked;
 mod report;
 mod reshape;
+mod shared;
 mod source;
 mod tags;
 
 pub use budgeting::{Budgeting, Budgets};
 pub use gauge::Counter;
-pub use lend::{LentChunk, PoolInternals};
 pub use locked::{LockedPool, Reclaim, ScopedBlock};
 pub use report::{PoolStats, StatsScope, Survey};
+pub use shared::{LentChunk, PoolLock, SharedCalls};
 pub use tags::TagStats;
 
 use crate::block::TagId;
 use crate::owner::Owner;
-use crate::placement::{Freed, Supply};
+use crate::placement::Freed;
 use crate::reuse::keeps_marks;
+use crate::supply::Supply;
 use crate::{
     Backend, Block, BlockState, Error, Lock, Mark, Placement, Progress, Rejected, Request,
     Reservation,
 };
-use budgeting::{charged, refund};
-use core::cell::RefCell;
-use source::SharedProgress;
-pub(crate) use source::{Accounts, Source};
+use budgeting::refund;
+pub(crate) use source::Source;
 use tags::Tags;
 
 /// What tells a pool's scopes and chunks from another's: its number, and its lap's first serial.
@@ -53,10 +45,8 @@ type Identity = (Owner, u64);
 /// the memory is leaked.
 pub struct Pool<P: Placement, B: Backend, C: Budgeting = ()> {
     placement: P,
-    accounts: Accounts,
+    source: Source<B, C>,
     tags: Tags<P::Storage>,
-    backend: B,
-    budgets: C,
     identity: Identity,
     open_scopes: u64,
 }
@@ -73,10 +63,8 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     pub const fn with_budgets(placement: P, backend: B, budgets: C) -> Self {
         Self {
             placement,
-            accounts: Accounts::ZERO,
+            source: Source::new(backend, budgets),
             tags: Tags::EMPTY,
-            backend,
-            budgets,
             identity: (Owner::UNSET, 0),
             open_scopes: 0,
         }
@@ -84,7 +72,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
 
     /// The backend.
     pub fn backend(&self) -> &B {
-        &self.backend
+        &self.source.backend
     }
 
     /// The placement, for figures of its own.
@@ -121,7 +109,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         progress: &mut dyn Progress,
     ) -> Result<Block, Error> {
         let request = request.into();
-        match self.alloc_quickly(&request) {
+        match self.alloc_fast(&request) {
             Some(block) => Ok(block),
             None => Ok(self.alloc_slowly(request.rebuilt(), 0, progress)?.rebuilt()),
         }
@@ -129,14 +117,14 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
 
     /// The fast path. On `None` nothing has changed.
     #[inline(always)]
-    fn alloc_quickly(&mut self, request: &Request<'_>) -> Option<Block> {
+    fn alloc_fast(&mut self, request: &Request<'_>) -> Option<Block> {
         let size = self.placement.size_for(request).ok()?;
         let tag = match request.tag_name() {
             None => 0,
             Some(name) => self.tags.find(name)?,
         };
         let (placement, request) = (&mut self.placement, request.rebuilt());
-        let block = match self.budgets.on_handed_out() {
+        let block = match self.source.budgets.on_handed_out() {
             None => placement.take(&request, size, tag)?,
             Some(budget) => (budget.cell())
                 .charge_if(
@@ -161,29 +149,23 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     ) -> Result<Block, Error> {
         let size = self.placement.size_for(&request)?;
         let tagging = self.tags.prepare(request.tag_name())?;
-        let block = self.with_charge(
-            size,
-            size - prepaid,
-            progress,
-            |placement, supply, progress| match placement.take(&request, size, tagging.id) {
-                Some(block) => Ok(block),
-                None => placement.take_slowly(&request, size, tagging.id, supply, progress),
-            },
-        )?;
+        self.charge_pending(size, size - prepaid)?;
+        let served = match self.placement.take(&request, size, tagging.id) {
+            Some(block) => Ok(block),
+            None => {
+                (self.placement).take_slowly(&request, size, tagging.id, &mut self.source, progress)
+            }
+        };
+        let block = self.settle(size - prepaid, served)?;
         debug_assert_eq!(block.size, size);
         self.tags.commit(tagging);
         self.note_out(request.size(), size, 1, tagging.id);
         Ok(block)
     }
 
-    /// Runs `serve`, which needs `size` bytes in one piece and hands out `charge` more than before.
-    fn with_charge<T>(
-        &mut self,
-        size: u64,
-        charge: u64,
-        progress: &mut dyn Progress,
-        serve: impl FnOnce(&mut P, &mut dyn Supply, &mut dyn Progress) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+    /// Starts on a request that needs `size` bytes in one piece, and hands out `charge`
+    /// more than before. [`Pool::settle`] must follow.
+    fn charge_pending(&self, size: u64, charge: u64) -> Result<(), Error> {
         // Refused first, so that it takes no share of a budget even for a moment.
         if let Some(capacity_bytes) = self.capacity().filter(|&bytes| size > bytes) {
             return Err(Error::NeverFits {
@@ -191,13 +173,16 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
                 capacity_bytes,
             });
         }
-        charged(self.budgets.on_handed_out(), charge, || {
-            let progress = RefCell::new(progress);
-            let source = source!(self);
-            source.progress = Some(SharedProgress(&progress));
-            let served = serve(&mut self.placement, source, &mut SharedProgress(&progress));
-            served.map_err(|error| self.accounts.explain(error))
-        })
+        let budget = self.source.budgets.on_handed_out();
+        budget.map_or(Ok(()), |budget| budget.cell().charge_pending(charge))
+    }
+
+    /// Keeps a pending charge if its request was `served`, and otherwise refunds it.
+    fn settle<T>(&self, charge: u64, served: Result<T, Error>) -> Result<T, Error> {
+        if let Some(budget) = self.source.budgets.on_handed_out() {
+            budget.cell().settle(charge, served.is_ok());
+        }
+        served.map_err(|error| self.source.accounts.explain(error))
     }
 
     fn claim_identity(&mut self) -> Identity {
@@ -207,7 +192,8 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
 
     fn capacity(&self) -> Option<u64> {
         Some(
-            self.backend
+            self.source
+                .backend
                 .capacity()?
                 .max(self.placement.borrowed_bytes()),
         )
@@ -215,9 +201,9 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
 
     #[inline(always)]
     fn note_out(&mut self, requested: u64, size: u64, blocks: u64, tag: TagId) {
-        self.accounts.requested.rise(requested);
-        self.accounts.handed_out.rise(size);
-        self.accounts.blocks.rise(blocks);
+        self.source.accounts.requested.rise(requested);
+        self.source.accounts.handed_out.rise(size);
+        self.source.accounts.blocks.rise(blocks);
         if tag != 0 {
             self.tags.rise(tag, size, blocks);
         }
@@ -225,9 +211,9 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
 
     #[inline(always)]
     fn note_back(&mut self, freed: Freed, size: u64, blocks: u64) {
-        self.accounts.requested.fall(freed.requested_bytes);
-        self.accounts.handed_out.fall(size);
-        self.accounts.blocks.fall(blocks);
+        self.source.accounts.requested.fall(freed.requested_bytes);
+        self.source.accounts.handed_out.fall(size);
+        self.source.accounts.blocks.fall(blocks);
         if freed.tag != 0 {
             self.tags.fall(freed.tag, size, blocks);
         }
@@ -269,14 +255,14 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     #[inline(always)]
     pub fn free_after(&mut self, block: Block, mark: Mark) -> Result<(), Rejected<Block>> {
         let size = self.take_back(block, mark)?;
-        refund(self.budgets.on_handed_out(), size);
+        refund(self.source.budgets.on_handed_out(), size);
         Ok(())
     }
 
     /// Frees a block, and gives the bytes that are still charged for it.
     #[inline(always)]
     fn take_back(&mut self, block: Block, mark: Mark) -> Result<u64, Rejected<Block>> {
-        match self.placement.put_quickly(&block, mark) {
+        match self.placement.put_fast(&block, mark) {
             Some(freed) => {
                 self.note_back(freed, block.size, 1);
                 Ok(block.size)
@@ -288,7 +274,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     #[cold]
     #[inline(never)]
     fn take_back_slowly(&mut self, block: Block, mark: Mark) -> Result<u64, Rejected<Block>> {
-        match self.placement.put(&block, mark, source!(self)) {
+        match self.placement.put(&block, mark, &mut self.source) {
             Ok(freed) => {
                 self.note_back(freed, block.size, 1);
                 Ok(block.size)
@@ -316,9 +302,10 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         target_bytes: u64,
         progress: &mut dyn Progress,
     ) -> Result<u64, Error> {
-        let before = self.accounts.held.current();
-        self.placement.trim(target_bytes, source!(self), progress)?;
-        Ok(before.saturating_sub(self.accounts.held.current()))
+        let before = self.source.accounts.held.current();
+        self.placement
+            .trim(target_bytes, &mut self.source, progress)?;
+        Ok(before.saturating_sub(self.source.accounts.held.current()))
     }
 }
 
@@ -363,7 +350,7 @@ impl<P: Placement, B: Backend, L: Lock> Pool<P, B, Budgets<'_, L>> {
 
     fn accept(&self, reservation: &Reservation<'_, L>) -> Result<(), Error> {
         use budgeting::Charges;
-        if self.budgets.on_handed_out() == Some(reservation.budget()) {
+        if self.source.budgets.on_handed_out() == Some(reservation.budget()) {
             return Ok(());
         }
         Err(Error::InvalidArgument(
@@ -374,13 +361,30 @@ impl<P: Placement, B: Backend, L: Lock> Pool<P, B, Budgets<'_, L>> {
 
 impl<P: Placement, B: Backend, C: Budgeting> Drop for Pool<P, B, C> {
     fn drop(&mut self) {
-        dismantle(&mut self.placement, source!(self));
+        dismantle(&mut self.placement, &mut self.source);
         refund(
-            self.budgets.on_handed_out(),
-            self.accounts.handed_out.current(),
+            self.source.budgets.on_handed_out(),
+            self.source.accounts.handed_out.current(),
         );
         // What the backend refused is no longer this pool's to answer for.
-        refund(self.budgets.on_held(), self.accounts.held.current());
+        refund(
+            self.source.budgets.on_held(),
+            self.source.accounts.held.current(),
+        );
+    }
+}
+
+/// What the `stowmem` crate needs of a [`Pool`], beyond its public methods.
+pub trait PoolInternals {
+    /// The fast path alone: it calls no backend. On `None` nothing has changed,
+    /// and [`Pool::alloc`] will try harder or say what is wrong.
+    fn try_alloc(&mut self, request: &Request<'_>) -> Option<Block>;
+}
+
+impl<P: Placement, B: Backend, C: Budgeting> PoolInternals for Pool<P, B, C> {
+    #[inline(always)]
+    fn try_alloc(&mut self, request: &Request<'_>) -> Option<Block> {
+        self.alloc_fast(request)
     }
 }
 

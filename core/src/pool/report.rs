@@ -77,7 +77,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     /// The accounts.
     #[inline(always)]
     pub fn stats(&self) -> PoolStats {
-        let a = &self.accounts;
+        let a = &self.source.accounts;
         PoolStats::of(
             [
                 a.requested.read(),
@@ -92,7 +92,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
 
     /// Lowers every peak, those of tags too, to the current value. Open scopes keep theirs.
     pub fn reset_peaks(&mut self) {
-        for gauge in self.accounts.gauges() {
+        for gauge in self.source.accounts.gauges() {
             gauge.reset_peak();
         }
         self.tags.reset_peaks();
@@ -104,7 +104,11 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         StatsScope {
             pool: self.claim_identity(),
             depth: self.open_scopes,
-            starts: self.accounts.gauges().map(|gauge| gauge.begin_scope()),
+            starts: self
+                .source
+                .accounts
+                .gauges()
+                .map(|gauge| gauge.begin_scope()),
         }
     }
 
@@ -123,9 +127,9 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
             return Err(Rejected::new(scope, error));
         }
         self.open_scopes -= 1;
-        let gauges = self.accounts.gauges();
+        let gauges = self.source.accounts.gauges();
         let counters = core::array::from_fn(|at| gauges[at].end_scope(scope.starts[at]));
-        Ok(PoolStats::of(counters, self.accounts.held.fallen()))
+        Ok(PoolStats::of(counters, self.source.accounts.held.fallen()))
     }
 
     /// The accounts of each tag, in order of name.
@@ -174,10 +178,15 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
     /// The first one that is broken.
     pub fn check(&self) -> Result<(), Corruption> {
         let stats = self.stats();
-        let lent: u64 = self.accounts.lent.iter().sum();
+        let lent: u64 = self.source.accounts.lent.iter().sum();
         let held = self.placement.check_held()? + lent;
-        Corruption::unless(held == stats.held_bytes.current, "P1: held bytes")?;
-        let (mut live, mut tagged) = ([lent, lent, 0], self.accounts.lent[1]);
+        // What a thread has taken to the backend is counted, and listed nowhere.
+        let is_away = self.source.accounts.callers_away > 0 && held < stats.held_bytes.current;
+        Corruption::unless(
+            held == stats.held_bytes.current || is_away,
+            "P1: held bytes",
+        )?;
+        let (mut live, mut tagged) = ([lent, lent, 0], self.source.accounts.lent[1]);
         self.placement.walk_blocks(&mut |block, tag| {
             if let BlockState::Live {
                 requested_bytes, ..
@@ -192,8 +201,8 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         let by_tag: u64 = self.tags().map(|tag| tag.handed_out_bytes.current).sum();
         Corruption::unless(tagged == by_tag, "P1: tagged bytes")?;
         let budgets = [
-            (self.budgets.on_held(), held),
-            (self.budgets.on_handed_out(), live[1]),
+            (self.source.budgets.on_held(), held),
+            (self.source.budgets.on_handed_out(), live[1]),
         ];
         let covered = (budgets.iter())
             .all(|(budget, bytes)| budget.is_none_or(|budget| budget.used_bytes() >= *bytes));
@@ -274,9 +283,12 @@ impl<P: Placement, B: Backend, C: Budgeting> fmt::Display for Leaks<'_, P, B, C>
 impl<P: Placement, B: Backend, C: Budgeting> fmt::Display for Pool<P, B, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n{}", self.stats(), self.survey(&mut ()))?;
-        for budget in [self.budgets.on_held(), self.budgets.on_handed_out()]
-            .iter()
-            .flatten()
+        for budget in [
+            self.source.budgets.on_held(),
+            self.source.budgets.on_handed_out(),
+        ]
+        .iter()
+        .flatten()
         {
             writeln!(f, "{budget}")?;
         }

@@ -1,7 +1,7 @@
 //! What only a pool over a heap can do: groups, partial frees and resizing in place.
 
 use super::budgeting::refund;
-use super::{Budgeting, Pool};
+use super::{Budgeting, Pool, SharedCalls};
 use crate::{Backend, Block, Error, Heap, Mark, Progress, Rejected, Request, Storage};
 use core::ops::Range;
 
@@ -95,25 +95,12 @@ impl<S: Storage, B: Backend, C: Budgeting> Pool<Heap<S>, B, C> {
         mark: Mark,
         progress: &mut dyn Progress,
     ) -> Result<(), Error> {
-        let (was, old_size) = (self.placement.tenant_of(block)?, block.size);
-        let new_size = self.size_for(&Request::new(size))?;
-        self.with_charge(
-            new_size,
-            new_size.saturating_sub(old_size),
-            progress,
-            |heap, supply, progress| heap.resize(block, size, mark, supply, progress),
-        )?;
-        self.note_change(
-            (was.requested_bytes, old_size, 1),
-            (size, new_size, 1),
-            was.tag,
-        );
-        Ok(())
+        (self, progress).resize(block, size, mark)
     }
 
     /// Moves the accounts from one (requested bytes, size, blocks) to another.
     /// Growth is already charged.
-    fn note_change(
+    pub(super) fn note_change(
         &mut self,
         old: (u64, u64, u64),
         new: (u64, u64, u64),
@@ -136,6 +123,6 @@ impl<S: Storage, B: Backend, C: Budgeting> Pool<Heap<S>, B, C> {
             lost.2,
         );
         self.note_out(gained.0, gained.1, gained.2, tag);
-        refund(self.budgets.on_handed_out(), lost.1);
+        refund(self.source.budgets.on_handed_out(), lost.1);
     }
 }

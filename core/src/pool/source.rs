@@ -1,13 +1,10 @@
 //! A backend behind a pool's budget on held bytes, and its accounts.
 
-#![allow(unsafe_code, reason = "memory goes back to the backend here")]
-
-use super::budgeting::{Budgeting, charged, refund};
+use super::budgeting::{Budgeting, refund};
 use super::gauge::Gauge;
-use crate::backend::{Backend, Chunk, Pages, Region};
-use crate::placement::Supply;
-use crate::{Budget, Error, Mark, Progress, Request};
-use core::cell::RefCell;
+use crate::backend::Backend;
+use crate::supply::Supply;
+use crate::{Budget, Error, Mark};
 
 #[derive(Debug)]
 pub(crate) struct Accounts {
@@ -21,10 +18,14 @@ pub(crate) struct Accounts {
     pub inherited: Mark,
     /// The bytes of lent chunks: untagged, then tagged.
     pub lent: [u64; 2],
+    /// The bytes that the backend has been asked for, and has yet to give or refuse.
+    pub incoming: u64,
+    /// How many threads have left the pool's lock to call the backend.
+    pub callers_away: u32,
 }
 
 impl Accounts {
-    pub const ZERO: Self = Self {
+    const ZERO: Self = Self {
         requested: Gauge::ZERO,
         handed_out: Gauge::ZERO,
         blocks: Gauge::ZERO,
@@ -32,6 +33,8 @@ impl Accounts {
         regions: Gauge::ZERO,
         inherited: Mark::IDLE,
         lent: [0; 2],
+        incoming: 0,
+        callers_away: 0,
     };
 
     /// Adds to the refusal of a budget on held bytes how many of the pool's are idle.
@@ -62,66 +65,30 @@ impl Accounts {
     }
 }
 
-/// Lends a placement the parts of its pool that it may use.
-pub(crate) struct Source<'p, B, C> {
-    backend: &'p B,
-    budgets: &'p C,
-    accounts: &'p mut Accounts,
-    pub progress: Option<SharedProgress<'p>>,
+/// The parts of a pool that its placement may use.
+pub(crate) struct Source<B, C> {
+    pub accounts: Accounts,
+    pub backend: B,
+    pub budgets: C,
 }
 
-/// A request's progress, which both its placement and a parent pool ask.
-#[derive(Clone, Copy)]
-pub(crate) struct SharedProgress<'p>(pub &'p RefCell<dyn Progress + 'p>);
-
-impl Progress for SharedProgress<'_> {
-    fn is_finished(&mut self, mark: Mark) -> bool {
-        self.0.borrow_mut().is_finished(mark)
-    }
-
-    fn can_order_after(&mut self, mark: Mark) -> bool {
-        self.0.borrow_mut().can_order_after(mark)
-    }
-
-    fn order_after(&mut self, mark: Mark) -> Result<(), Error> {
-        self.0.borrow_mut().order_after(mark)
-    }
-}
-
-impl<'p, B: Backend, C: Budgeting> Source<'p, B, C> {
-    #[inline(always)]
-    pub fn new(backend: &'p B, budgets: &'p C, accounts: &'p mut Accounts) -> Self {
+impl<B, C> Source<B, C> {
+    pub const fn new(backend: B, budgets: C) -> Self {
         Self {
+            accounts: Accounts::ZERO,
             backend,
             budgets,
-            accounts,
-            progress: None,
         }
-    }
-
-    fn pages(&self) -> Result<&dyn Pages, Error> {
-        self.backend.pages().ok_or(Error::Unsupported("pages"))
-    }
-
-    fn note_got(&mut self, size: u64) {
-        self.accounts.held.rise(size);
-        self.accounts.regions.rise(1);
-    }
-
-    fn note_returned(&mut self, size: u64) {
-        self.accounts.held.fall(size);
-        self.accounts.regions.fall(1);
-        refund(self.budgets.on_held(), size);
     }
 }
 
-impl<B: Backend, C: Budgeting> Supply for Source<'_, B, C> {
+impl<B: Backend, C: Budgeting> Supply for Source<B, C> {
     fn backend(&self) -> &dyn Backend {
-        self.backend
+        &self.backend
     }
 
     fn held_bytes(&self) -> u64 {
-        self.accounts.held.current()
+        (self.accounts.held.current()).saturating_add(self.accounts.incoming)
     }
 
     fn headroom_bytes(&self) -> u64 {
@@ -145,47 +112,39 @@ impl<B: Backend, C: Budgeting> Supply for Source<'_, B, C> {
         self.accounts.handed_out.current()
     }
 
-    fn acquire(&mut self, request: Request<'_>) -> Result<Region, Error> {
-        let budget = self.budgets.on_held();
-        let expected = request.rounded_size(self.backend.granule())?;
-        let region = charged(budget, expected, || {
-            let region = match self.progress {
-                Some(mut progress) => self.backend.acquire_with(request, &mut progress),
-                None => self.backend.acquire(request),
-            }?;
-            // A backend may give more than it was asked for, and that is charged too.
-            charged(budget, region.size - expected, || Ok(region)).inspect_err(|_| {
-                // SAFETY: the region is just as the backend gave it, and was never used.
-                // If the backend won't have it back, there is nothing more to try.
-                let _ = unsafe { self.backend.release(region) };
-            })
+    fn expect(&mut self, bytes: u64) -> Result<(), Error> {
+        let incoming = self.accounts.incoming.checked_add(bytes);
+        let incoming = incoming.ok_or(Error::SizeOverflow {
+            requested_bytes: bytes,
         })?;
-        self.note_got(region.size);
-        self.accounts.inherited = self
-            .accounts
-            .inherited
-            .join(region.mark)
-            .unwrap_or(region.mark);
-        Ok(region)
-    }
-
-    fn release(&mut self, region: Region) -> Result<(), Error> {
-        // SAFETY: placements keep the backend's rules, as `Supply` requires.
-        unsafe { self.backend.release(region) }?;
-        self.note_returned(region.size);
+        if let Some(budget) = self.budgets.on_held() {
+            budget.cell().charge_pending(bytes)?;
+        }
+        self.accounts.incoming = incoming;
         Ok(())
     }
 
-    fn create_chunk(&mut self, size: u64) -> Result<Chunk, Error> {
-        let chunk = charged(self.budgets.on_held(), size, || self.pages()?.create(size))?;
-        self.note_got(size);
-        Ok(chunk)
+    fn note_refused(&mut self, bytes: u64) {
+        self.accounts.incoming -= bytes;
+        if let Some(budget) = self.budgets.on_held() {
+            budget.cell().settle(bytes, false);
+        }
     }
 
-    fn destroy_chunk(&mut self, chunk: Chunk) -> Result<(), Error> {
-        // SAFETY: placements keep the backend's rules, as `Supply` requires.
-        unsafe { self.pages()?.destroy(chunk) }?;
-        self.note_returned(chunk.size);
-        Ok(())
+    fn note_got(&mut self, bytes: u64, mark: Mark) {
+        let accounts = &mut self.accounts;
+        accounts.incoming -= bytes;
+        accounts.held.rise(bytes);
+        accounts.regions.rise(1);
+        accounts.inherited = accounts.inherited.join(mark).unwrap_or(mark);
+        if let Some(budget) = self.budgets.on_held() {
+            budget.cell().settle(bytes, true);
+        }
+    }
+
+    fn note_returned(&mut self, bytes: u64) {
+        self.accounts.held.fall(bytes);
+        self.accounts.regions.fall(1);
+        refund(self.budgets.on_held(), bytes);
     }
 }

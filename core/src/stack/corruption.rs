@@ -3,7 +3,7 @@
 use super::Stack;
 use crate::backend::Window;
 use crate::placement::Place;
-use crate::pool::{Accounts, Source};
+use crate::pool::Source;
 use crate::reuse::Stamp;
 use crate::{Corruption, Fixed, LockedPool, Mark, Request};
 
@@ -12,8 +12,7 @@ type TestStack = Stack<Fixed<4>>;
 /// Damages a stack of 1 KiB that has one block.
 #[track_caller]
 fn breaks(rule: &'static str, damage: fn(&mut TestStack)) {
-    let (window, mut accounts) = (Window::new(0, 1024), Accounts::ZERO);
-    let supply = &mut Source::new(&window, &(), &mut accounts);
+    let supply = &mut Source::new(Window::new(0, 1024), ());
     let mut stack = TestStack::new(1024);
     let block = stack.take_slowly(&Request::new(256), 256, 0, supply, &mut ());
     assert_eq!((block.is_ok(), stack.check_held()), (true, Ok(1024)));

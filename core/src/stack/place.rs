@@ -2,11 +2,12 @@
 
 use super::{Entry, Shadow, Stack};
 use crate::block::{TagId, either_fault};
-use crate::placement::{Freed, Place, Supply};
+use crate::placement::{Freed, Place};
 use crate::reuse::{
     Stamp, align_up, check_granule, order_after_all, release_at_drop, try_release, wants_room,
 };
 use crate::storage::Table;
+use crate::supply::Supply;
 use crate::{Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Request, Storage};
 
 impl<S: Storage> Stack<S> {
@@ -22,6 +23,7 @@ impl<S: Storage> Stack<S> {
         request: &Request<'_>,
         size: u64,
         supply: &mut dyn Supply,
+        progress: &mut dyn Progress,
     ) -> Result<(), Error> {
         let mask = !(self.granule - 1);
         let ask = |bytes: u64| {
@@ -35,9 +37,9 @@ impl<S: Storage> Stack<S> {
         if wanted < size {
             return Ok(());
         }
-        let region = match supply.acquire(ask(wanted)) {
+        let region = match supply.acquire(ask(wanted), progress) {
             Err(Error::NeverFits { capacity_bytes, .. }) if capacity_bytes >= size => {
-                supply.acquire(ask(capacity_bytes))
+                supply.acquire(ask(capacity_bytes), progress)
             }
             outcome => outcome,
         };
@@ -152,7 +154,7 @@ impl<S: Storage> Place for Stack<S> {
         check_granule(self.granule)?;
         self.owner.claim(&mut self.serial.0);
         if self.base == self.end {
-            self.open(request, size, supply)?;
+            self.open(request, size, supply, progress)?;
         } else if !self.base.is_multiple_of(self.granule) {
             let base = align_up(self.base, self.granule).filter(|&base| base < self.end);
             let (base, end) = base.map_or((0, 0), |base| (base, self.end));
@@ -196,7 +198,7 @@ impl<S: Storage> Place for Stack<S> {
     }
 
     #[inline(always)]
-    fn put_quickly(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
+    fn put_fast(&mut self, block: &Block, mark: Mark) -> Option<Freed> {
         let slot = block.ticket.slot as usize;
         let entry = self
             .entries
@@ -220,7 +222,7 @@ impl<S: Storage> Place for Stack<S> {
     }
 
     fn put(&mut self, block: &Block, mark: Mark, supply: &mut dyn Supply) -> Result<Freed, Error> {
-        if let Some(freed) = self.put_quickly(block, mark) {
+        if let Some(freed) = self.put_fast(block, mark) {
             return Ok(freed);
         }
         let overflowed = self.overflow.put(block, mark, supply);

@@ -2,8 +2,12 @@
 
 use crate::paged::{PAGE, Paged, paged};
 use crate::rig::{A, B, Done};
-use stowmem_core::internal::PoolInternals;
-use stowmem_core::{Backend, Error, GIB, Mark, Request};
+use stowmem_core::internal::SharedCalls;
+use stowmem_core::{Backend, Error, GIB, Mark, Progress, Request};
+
+fn with<'a>(pool: &'a mut Paged, progress: &'a mut dyn Progress) -> impl SharedCalls + 'a {
+    (pool, progress)
+}
 
 /// A device of eight pages: two live, four idle and two spare.
 fn half_idle() -> Paged {
@@ -17,7 +21,7 @@ fn half_idle() -> Paged {
 fn a_lent_chunk_counts_as_bytes_under_its_tag_until_it_goes_back_to_its_own_pool() {
     let mut pool = paged(GIB);
     let chunks = [Request::new(1), Request::new(PAGE + 1).tag("lent")]
-        .map(|request| pool.lend_chunk(request, &mut ()).unwrap());
+        .map(|request| with(&mut pool, &mut ()).lend_chunk(request).unwrap());
     let stats = pool.stats();
     let counters = [stats.held_bytes, stats.handed_out_bytes, stats.blocks];
     assert_eq!(counters.map(|c| c.current), [3 * PAGE, 3 * PAGE, 0]);
@@ -28,10 +32,10 @@ fn a_lent_chunk_counts_as_bytes_under_its_tag_until_it_goes_back_to_its_own_pool
     for lent in chunks {
         pool.check().unwrap();
         // SAFETY: the chunk was never mapped.
-        let rejected = unsafe { paged(GIB).return_chunk(lent) }.unwrap_err();
+        let rejected = unsafe { with(&mut paged(GIB), &mut ()).return_chunk(lent) }.unwrap_err();
         assert_eq!(rejected.error, Error::ForeignHandle);
         // SAFETY: as above.
-        unsafe { pool.return_chunk(rejected.value) }.unwrap();
+        unsafe { with(&mut pool, &mut ()).return_chunk(rejected.value) }.unwrap();
     }
     assert_eq!(pool.backend().sim.held_bytes(), 0);
 }
@@ -55,7 +59,7 @@ fn making_room_gives_back_just_what_is_lacking_or_nothing() {
         (9, Err(never), 6),
     ] {
         let mut pool = half_idle();
-        assert_eq!(pool.make_room(pages * PAGE, &mut ()), outcome);
+        assert_eq!(with(&mut pool, &mut ()).make_room(pages * PAGE), outcome);
         assert_eq!(pool.stats().held_bytes.current, held * PAGE, "{pages}");
     }
 }
@@ -70,18 +74,20 @@ fn making_room_names_the_work_on_the_largest_busy_block() {
     }
     let mark = marks[1];
     assert_eq!(
-        pool.make_room(PAGE, &mut ()),
+        with(&mut pool, &mut ()).make_room(PAGE),
         Err(Error::WouldBlock { mark })
     );
-    assert_eq!(pool.make_room(PAGE, &mut Done), Ok(()));
+    assert_eq!(with(&mut pool, &mut Done).make_room(PAGE), Ok(()));
 }
 
 #[test]
 fn idle_memory_pays_for_a_chunk_when_others_have_filled_the_device() {
     let mut pool = half_idle();
     let _theirs = pool.backend().acquire(Request::new(2 * PAGE)).unwrap();
-    let lent = pool.lend_chunk(Request::new(2 * PAGE), &mut ()).unwrap();
+    let lent = with(&mut pool, &mut ())
+        .lend_chunk(Request::new(2 * PAGE))
+        .unwrap();
     assert_eq!(lent.chunk().size, 2 * PAGE);
-    let refusal = pool.lend_chunk(Request::new(3 * PAGE), &mut ());
+    let refusal = with(&mut pool, &mut ()).lend_chunk(Request::new(3 * PAGE));
     assert!(matches!(refusal, Err(Error::DeviceFull { .. })));
 }

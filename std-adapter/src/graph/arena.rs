@@ -3,13 +3,16 @@
 //! A1. It is live in the device's pool, so nobody else is ever given it.
 //! A2. Memory is taken from the start, so one number, a *reach*, says how much a
 //!     graph needs: bytes of the sparse buffer, or a count of segments.
-//! A3. Growing never waits, spills or calls the handler.
+//! A3. Growing never waits for a stream, spills or calls the handler.
 
+use crate::device::Flags;
 use crate::{Budget, Buffer, Error, GIB, MIB, Request, SparseBuffer, Stream};
 use std::collections::BTreeSet;
 use stowmem_core::{BareHeap, Block, Growing};
 
 const TAG: &str = "graphs";
+/// A3. Another thread's call to the backend is no reason to fail a capture.
+pub(super) const FLAGS: Flags = Flags::NEVER_BLOCK.union(Flags::WAITS_FOR_TURN);
 /// The addresses to reserve on a device of unknown size.
 const DEFAULT_SPAN: u64 = 256 * GIB;
 /// The least that an arena with no pages grows by.
@@ -31,7 +34,8 @@ pub(super) struct Arena {
 }
 
 fn request(len: u64, budget: Option<&Budget>) -> Request<'_> {
-    Request::new(len).tag(TAG).never_block().or_budget(budget)
+    let request = Request::new(len).tag(TAG);
+    request.with_flags(FLAGS).or_budget(budget)
 }
 
 impl Arena {
@@ -66,7 +70,7 @@ impl Arena {
         let wanted = stowmem_core::Request::new(len).align(align);
         let block = match (self.heap.alloc(wanted), &mut self.store) {
             (Err(error), Store::Segments(segments)) if error.is_out_of_memory() => {
-                let size = wanted.rounded_size(crate::cache::GRANULE)?;
+                let size = wanted.rounded_size(crate::pool::GRANULE)?;
                 let take = |size| {
                     self.home
                         .alloc(request(size, self.budget.as_ref()).align(align))
@@ -102,10 +106,7 @@ impl Arena {
             Store::Segments(segments) => {
                 let holds =
                     |segment: &Buffer| address.wrapping_sub(segment.address()) < segment.len();
-                segments
-                    .iter()
-                    .position(holds)
-                    .map_or(0, |at| at as u64 + 1)
+                (segments.iter().position(holds)).map_or(0, |at| at as u64 + 1)
             }
         }
     }
@@ -134,9 +135,9 @@ impl Arena {
     /// Makes `stream` come after every launch so far, and the memory outlive its work.
     pub fn write_on(&mut self, stream: &Stream) -> Result<(), Error> {
         match &mut self.store {
-            Store::Paged(sparse) => sparse.uses.write_on(stream),
+            Store::Paged(sparse) => sparse.tracker.write_on(stream),
             Store::Segments(segments) => {
-                (segments.iter_mut()).try_for_each(|segment| segment.uses.write_on(stream))
+                (segments.iter_mut()).try_for_each(|segment| segment.tracker.write_on(stream))
             }
         }
     }

@@ -1,14 +1,9 @@
 //! The memory outside its pool that a graph's work touches.
 
+use crate::device::Access;
 use crate::sparse::Ranges;
 use crate::{Device, Error, View};
 use stowmem_core::internal::not_given;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    Write,
-}
 
 /// Addresses, by device, since two devices may use the same ones.
 #[derive(Clone, Default)]
@@ -16,7 +11,7 @@ pub(super) struct Footprint(Vec<(Device, Access, Ranges)>);
 
 impl Footprint {
     pub fn add(&mut self, view: View<'_>, access: Access) {
-        let key = (view.uses.home.device(), access);
+        let key = (view.tracker.home.device(), access);
         let known =
             (self.0.iter()).position(|(device, access, _)| (device, *access) == (&key.0, key.1));
         let index = known.unwrap_or_else(|| {
@@ -31,7 +26,7 @@ impl Footprint {
     /// Strikes out what `view` covers. A view to write covers reads too.
     pub fn cover(&mut self, view: View<'_>, given: Access) {
         for (device, needed, ranges) in &mut self.0 {
-            if device.0.is_on_device_of(&view.uses.home)
+            if device.0.is_on_device_of(&view.tracker.home)
                 && (given == Access::Write || given == *needed)
             {
                 ranges.remove(&(view.address()..view.address() + view.len()));
@@ -42,7 +37,7 @@ impl Footprint {
     /// Names a range that is not struck out, if there is one.
     pub fn require_covered(&self) -> Result<(), Error> {
         self.0.iter().try_for_each(|(_, access, ranges)| {
-            ranges.iter().next().map_or(Ok(()), |range| {
+            ranges.set.iter().next().map_or(Ok(()), |range| {
                 let len = range.end - range.start;
                 Err(not_given(range.start, len, *access == Access::Write))
             })

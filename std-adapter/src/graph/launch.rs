@@ -1,9 +1,9 @@
 //! A captured graph, and its launches.
 
-use super::footprint::{Access, Footprint};
+use super::footprint::Footprint;
 use super::{GraphPool, graphs_of};
+use crate::device::Access;
 use crate::{Error, PinSet, Spillable, Stream, View, ViewMut};
-use std::fmt;
 use stowmem_core::backend::RawGraph;
 
 /// Captured work, to launch any number of times: see [`GraphPool::capture`].
@@ -82,34 +82,27 @@ impl<'a> Launch<'a> {
     /// backend's. Nothing is queued.
     pub fn launch(self) -> Result<(), Error> {
         let (graph, stream) = (self.graph, self.stream);
-        if !stream.is_on_device_of(&graph.pool.0.stream) {
-            return Err(Error::ForeignHandle);
-        }
+        stream.require_same_device(&graph.pool.0.stream)?;
         stream.enter_uncaptured()?;
         let mut pins = self.pins.pin(stream)?;
         let mut lacking = graph.footprint.clone();
-        for view in self
-            .reads
-            .into_iter()
-            .chain(pins.reads.iter().map(View::from))
-        {
+        let pinned = pins.reads.iter().map(View::from);
+        for view in self.reads.into_iter().chain(pinned) {
             lacking.cover(view, Access::Read);
             stream.reads(view)?;
         }
-        for view in self
-            .writes
-            .into_iter()
-            .chain(pins.writes.iter_mut().map(ViewMut::from))
-        {
+        let pinned = pins.writes.iter_mut().map(ViewMut::from);
+        for view in self.writes.into_iter().chain(pinned) {
             lacking.cover(View::from(&view), Access::Write);
             stream.writes(view)?;
         }
         lacking.require_covered()?;
-        let mut state = graph.pool.0.state();
-        state.arena.write_on(stream)?;
-        // SAFETY: both handles are live. By G2 and G3 all that the work touches is
-        // live, ordered and outlived.
-        unsafe { graphs_of(stream)?.launch(graph.raw, stream.raw()) }
+        graph.pool.0.with_state(|state| {
+            state.arena.write_on(stream)?;
+            // SAFETY: both handles are live. By G2 and G3 all that the work touches is
+            // live, ordered and outlived.
+            unsafe { graphs_of(stream)?.launch(graph.raw, stream.raw()) }
+        })
     }
 }
 
@@ -118,22 +111,15 @@ impl Drop for Graph {
         // SAFETY: the graph is live, and is not used again. A drop has nobody to report to.
         let _ =
             graphs_of(&self.pool.0.stream).map(|graphs| unsafe { graphs.destroy_graph(self.raw) });
-        let mut state = self.pool.0.state();
-        if let Some(index) = state.reaches.iter().position(|&reach| reach == self.reach) {
-            state.reaches.swap_remove(index);
-        }
-        state.shrink();
+        self.pool.0.with_state(|state| {
+            if let Some(index) = state.reaches.iter().position(|&reach| reach == self.reach) {
+                state.reaches.swap_remove(index);
+            }
+            state.shrink();
+        });
     }
 }
 
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Graph").field(&self.raw.0).finish()
-    }
-}
+debug_as!(Graph, |it| "Graph({})", it.raw.0);
 
-impl fmt::Debug for Launch<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Launch({:?} on {:?})", self.graph, self.stream)
-    }
-}
+debug_as!(Launch<'_>, |it| "Launch({:?} on {:?})", it.graph, it.stream);

@@ -1,6 +1,6 @@
 //! Capture scopes, and the pools that their graphs share.
 //!
-//! G1. A pool captures on a stream of its own, which never runs work. Its line has no
+//! G1. A pool captures on a stream of its own, which never runs work. Its timeline has no
 //!     handle and reads as finished, so no event is recorded on it and nobody waits for
 //!     it. Every call that is not meant for capture refuses it.
 //! G2. A temporary is a buffer whose home is that stream. It can be used only there, by
@@ -11,24 +11,16 @@
 
 mod arena;
 mod footprint;
-mod gate;
 mod launch;
 
-pub(crate) use footprint::Access;
-pub(crate) use gate::Gate;
-pub use launch::{Graph, Launch};
-
-use crate::buffer::Memory;
-use crate::request::Flags;
-use crate::stream::Origin;
-use crate::sync::{Mutex, MutexGuard, thread};
-use crate::uses::Uses;
-use crate::wakers::Hushed;
+use crate::device::{Access, Capture, Flags, OUTSIDE_CAPTURE, Origin};
+use crate::pool::Memory;
+use crate::sys::{Mutex, WakerDelay, thread};
 use crate::{Budget, Buffer, Device, Error, Request, Stream, View};
 use arena::Arena;
 use footprint::Footprint;
-use std::fmt;
-use std::sync::{Arc, Weak};
+pub use launch::{Graph, Launch};
+use std::sync::Arc;
 use stowmem_core::backend::{Graphs, RawGraph};
 
 /// Memory for the temporaries of graphs that never run together, so that they cost
@@ -52,7 +44,7 @@ use stowmem_core::backend::{Graphs, RawGraph};
 #[derive(Clone)]
 pub struct GraphPool(Arc<PoolInner>);
 
-pub(crate) struct PoolInner {
+struct PoolInner {
     stream: Stream,
     /// Taken before any lock of the device's.
     state: Mutex<State>,
@@ -72,9 +64,6 @@ struct Open {
     footprint: Footprint,
 }
 
-const STRAY_TEMPORARY: Error =
-    Error::InvalidArgument("a graph's temporary can be used only in a capture of its pool");
-
 fn graphs_of(stream: &Stream) -> Result<&dyn Graphs, Error> {
     let backend = stream.backend();
     let graphs = backend.graphs().filter(|_| backend.copies().is_some());
@@ -82,8 +71,19 @@ fn graphs_of(stream: &Stream) -> Result<&dyn Graphs, Error> {
 }
 
 impl PoolInner {
-    fn state(&self) -> Hushed<MutexGuard<'_, State>> {
-        Hushed::new(self.state.lock())
+    fn with_state<T>(&self, section: impl FnOnce(&mut State) -> T) -> T {
+        let _delay = WakerDelay::new();
+        section(&mut self.state.lock())
+    }
+
+    fn in_capture<T>(
+        &self,
+        section: impl FnOnce(&mut Arena, &mut Open) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.with_state(|State { arena, open, .. }| {
+            let open = (open.as_mut()).filter(|open| open.thread == thread::current().id());
+            section(arena, open.ok_or(OUTSIDE_CAPTURE)?)
+        })
     }
 }
 
@@ -117,8 +117,8 @@ impl GraphPool {
         graphs_of(&device.0)?;
         let arena = Arena::new(device.new_stream()?, budget)?;
         let stream = device.make_stream(Origin::Graph, 0)?;
-        stream.line().set_handle(None);
-        stream.line().note_finished(u64::MAX);
+        stream.timeline().set_handle(None);
+        stream.timeline().note_finished(u64::MAX);
         let pool = Arc::new(PoolInner {
             stream,
             state: Mutex::new(State {
@@ -127,10 +127,7 @@ impl GraphPool {
                 open: None,
             }),
         });
-        pool.stream
-            .0
-            .graph_pool
-            .get_or_init(|| Arc::downgrade(&pool));
+        (pool.stream.0.capture).get_or_init(|| Arc::downgrade(&pool) as _);
         Ok(Self(pool))
     }
 
@@ -141,7 +138,7 @@ impl GraphPool {
 
     /// The bytes that it holds for its graphs.
     pub fn held_bytes(&self) -> u64 {
-        self.0.state().arena.held_bytes()
+        self.0.state.lock().arena.held_bytes()
     }
 
     /// Captures what `work` queues on the stream that it is given, in place of running it.
@@ -164,11 +161,8 @@ impl GraphPool {
         let mut scope = Scope::begin(self)?;
         work(&self.0.stream)?;
         let raw = scope.end()?;
-        let mut state = self.0.state();
-        let open = state
-            .open
-            .as_mut()
-            .expect("the scope is open until it is dropped");
+        let mut state = self.0.state.lock();
+        let open = state.open.as_mut().expect("the scope is open");
         let (reach, footprint) = (open.reach, std::mem::take(&mut open.footprint));
         state.reaches.push(reach);
         Ok(Graph {
@@ -189,8 +183,8 @@ struct Scope<'a> {
 impl<'a> Scope<'a> {
     fn begin(GraphPool(pool): &'a GraphPool) -> Result<Self, Error> {
         let stream = &pool.stream;
-        stream.device().finish_freed()?;
-        let mut state = pool.state();
+        stream.pool().finish_freed()?;
+        let mut state = pool.state.lock();
         if state.open.is_some() {
             return Err(Error::Capturing);
         }
@@ -200,7 +194,7 @@ impl<'a> Scope<'a> {
             footprint: Footprint::default(),
         });
         drop(state);
-        stream.line().gate.enter();
+        stream.timeline().gate.enter();
         let mut scope = Self {
             pool,
             is_capturing: false,
@@ -227,99 +221,54 @@ impl Drop for Scope<'_> {
             // SAFETY: the graph was just made, and nobody has it. The abort's cause is the error to report.
             let _ = graphs_of(&self.pool.stream).map(|graphs| unsafe { graphs.destroy_graph(raw) });
         }
-        self.pool.stream.line().gate.leave();
-        let mut state = self.pool.state();
-        state.open = None;
-        state.shrink();
+        self.pool.stream.timeline().gate.leave();
+        self.pool.with_state(|state| {
+            state.open = None;
+            state.shrink();
+        });
     }
 }
 
-impl Device {
-    /// Waits for the work on all freed memory, so that any of it can be had with no wait.
-    fn finish_freed(&self) -> Result<(), Error> {
-        let mut central = self.shared().central.lock();
-        central.drain_caches();
-        central.reap();
-        let fences = central.unfinished();
-        drop(central);
-        (fences.iter()).try_for_each(|fence| self.shared().wait(fence, None))
-    }
-}
-
-impl Stream {
-    /// Whether this is the stream that some pool captures on.
-    #[inline]
-    pub(crate) fn is_for_capture(&self) -> bool {
-        matches!(self.0.origin, Origin::Graph)
-    }
-
-    fn graph_pool(&self) -> Option<Arc<PoolInner>> {
-        self.0.graph_pool.get().and_then(Weak::upgrade)
-    }
-
-    fn in_capture<T>(
-        &self,
-        section: impl FnOnce(&mut Arena, &mut Open) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let stray = Error::InvalidArgument(
-            "a capture's stream can be used only inside the capture, and on its thread",
-        );
-        let pool = self.graph_pool().ok_or(stray)?;
-        let State { arena, open, .. } = &mut *pool.state();
-        let open = open
-            .as_mut()
-            .filter(|open| open.thread == thread::current().id());
-        section(arena, open.ok_or(stray)?)
-    }
-
-    pub(crate) fn alloc_in_capture(&self, request: &Request<'_>) -> Result<Buffer, Error> {
+impl Capture for PoolInner {
+    fn alloc(&self, request: &Request<'_>) -> Result<Buffer, Error> {
         let mut buffer = self.in_capture(|arena, open| {
             let len = request.len();
             if len == 0 || request.block.is_long_lived() {
-                let mut request = request.never_block().or_budget(arena.budget.as_ref());
-                request.flags.remove(Flags::ZEROED);
-                return arena.home.alloc(request);
+                let request = request.with_flags((request.flags - Flags::ZEROED) | arena::FLAGS);
+                return arena.home.alloc(request.or_budget(arena.budget.as_ref()));
             }
             let block = arena.alloc(len, request.block.alignment())?;
             open.reach = open
                 .reach
                 .max(arena.reach_of(block.address(), block.size()));
-            let memory = Memory {
-                block,
-                len,
-                class: None,
-            };
-            let temporary = Buffer::new(self.clone(), Some(memory), None);
-            // With a second user, its free leaves the fast path, and finds `put_temporary`.
+            let temporary = Buffer::new(self.stream.clone(), Some(Memory::exact(block, len)), None);
+            // With a second user, its free leaves the fast path, and comes back to this pool.
             temporary.record_use(&arena.home);
             Ok(temporary)
         })?;
         if request.flags.contains(Flags::ZEROED) {
-            self.fill(&mut buffer, 0)?;
+            self.stream.fill(&mut buffer, 0)?;
         }
         Ok(buffer)
     }
 
-    pub(crate) fn put_temporary(&self, memory: Memory) {
-        // With the pool gone, so is the memory.
-        if let Some(pool) = self.graph_pool() {
-            let mut state = pool.state();
+    fn free(&self, memory: Memory) {
+        self.with_state(|state| {
             state.arena.free(memory.block);
             if state.open.is_none() {
                 state.shrink();
             }
-        }
+        });
     }
 
-    /// Notes that captured work uses `view`, and gives its address.
-    pub(crate) fn use_in_capture(&self, view: View<'_>, access: Access) -> Result<u64, Error> {
+    fn note_use(&self, view: View<'_>, access: Access) -> Result<u64, Error> {
         self.in_capture(|arena, open| {
             if view.is_empty() {
                 // Nothing is touched.
-            } else if view.uses.home == *self {
+            } else if view.tracker.home == self.stream {
                 open.reach = open.reach.max(arena.reach_of(view.address(), view.len()));
             } else {
-                view.uses.refuse_temporary()?;
+                view.tracker.refuse_temporary()?;
                 open.footprint.add(view, access);
             }
             Ok(view.address())
@@ -327,18 +276,4 @@ impl Stream {
     }
 }
 
-impl Uses {
-    #[inline]
-    pub fn refuse_temporary(&self) -> Result<(), Error> {
-        if self.home.is_for_capture() {
-            return Err(STRAY_TEMPORARY);
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Debug for GraphPool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "GraphPool({} bytes)", self.held_bytes())
-    }
-}
+debug_as!(GraphPool, |it| "GraphPool({} bytes)", it.held_bytes());

@@ -9,8 +9,8 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-#[derive(Clone)]
-pub(super) struct Latest {
+#[derive(Clone, Default)]
+pub(crate) struct Latest {
     events: usize,
     rows: VecDeque<Row>,
     /// By address, each with its place in the order of aging out.
@@ -22,9 +22,7 @@ impl Latest {
     pub fn new(events: usize) -> Self {
         Self {
             events,
-            rows: VecDeque::new(),
-            older: BTreeMap::new(),
-            aged_out: 0,
+            ..Self::default()
         }
     }
 

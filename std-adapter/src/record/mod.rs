@@ -9,18 +9,13 @@ mod latest;
 mod row;
 mod settings;
 
-pub(crate) use row::Action;
-pub use settings::Recording;
-
-use crate::buffer::Memory;
-use crate::detour::Detour;
-use crate::sync::Mutex;
-use crate::{Device, Error, Request, Stream};
+use crate::sys::Mutex;
 use latest::Latest;
-use row::{HEADER, Row};
+use row::HEADER;
+pub(crate) use row::{Action, Row};
+pub use settings::Recording;
 use std::fs::File;
 use std::io::{self, Write};
-use std::iter;
 use std::path::PathBuf;
 
 /// Where a device's rows go.
@@ -70,108 +65,21 @@ impl State {
     }
 }
 
-impl Stream {
-    #[inline(always)]
-    fn is_recording(&self) -> bool {
-        self.0.detours.get().contains(Detour::RECORD)
+impl Recorder {
+    pub fn take(&self, row: Row) {
+        self.0.lock().take(row);
     }
 
-    /// Records a free, on this stream, of memory that is about to be given up. If the
-    /// device is not recording, this costs one load and one branch.
-    #[inline(always)]
-    pub(crate) fn record_free(&self, memory: &Memory) {
-        if self.is_recording() {
-            self.write_free(memory.block.address(), memory.len);
+    /// Copied, so that the caller's code runs under no lock.
+    pub fn latest(&self) -> Option<Latest> {
+        match &self.0.lock().sink {
+            Sink::Latest(latest, _) => Some(latest.clone()),
+            _ => None,
         }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn write_free(&self, address: u64, len: u64) {
-        self.record(Action::Free, address, len, None);
-    }
-
-    /// Records what came of a request. One that would only have had to wait has not failed.
-    pub(crate) fn record_outcome(&self, request: &Request<'_>, outcome: Result<u64, &Error>) {
-        if !self.is_recording() || request.len() == 0 {
-            return;
-        }
-        let (action, address) = match outcome {
-            Ok(address) => (Action::Allocate, address),
-            Err(Error::WouldBlock { .. }) => return,
-            Err(&error) => (Action::Failure(error, self.capacity_by(request, error)), 0),
-        };
-        self.record(action, address, request.len(), request.block.tag_name());
-    }
-
-    /// The most bytes that could have been live, if `error` is for want of memory.
-    fn capacity_by(&self, request: &Request<'_>, error: Error) -> Option<u64> {
-        let charged = self.budget_for(request).ok().flatten();
-        let mut charged = iter::successors(charged, |budget| budget.parent());
-        let room = match error {
-            Error::NeverFits { capacity_bytes, .. } => return Some(capacity_bytes),
-            Error::OverLimit {
-                budget,
-                used_bytes,
-                limit_bytes,
-                ..
-            } if charged.any(|own| own.name() == budget) => limit_bytes.saturating_sub(used_bytes),
-            // The limit on held bytes refused, or that of a tier which could have made room.
-            Error::OverLimit { .. } => {
-                let held = &self.shared().held;
-                let most = held.used_bytes().saturating_add(held.headroom_bytes());
-                return Some(most.min(self.backend().capacity().unwrap_or(u64::MAX)));
-            }
-            Error::DeviceFull { free_bytes, .. } | Error::Fragmented { free_bytes, .. } => {
-                free_bytes
-            }
-            _ => return None,
-        };
-        let handed_out = self.shared().central.lock().pool.stats().handed_out_bytes;
-        Some(handed_out.current.saturating_add(room))
-    }
-
-    /// Records an event of `len` bytes at `address`, if the device is recording.
-    pub(crate) fn record(&self, action: Action, address: u64, len: u64, tag: Option<&str>) {
-        let shared = self.shared();
-        if let Some(Recorder(state)) = &shared.recorder {
-            let row = Row::now(action, self.raw(), shared.held.used_bytes()).of(address, len, tag);
-            state.lock().take(row);
-        }
-    }
-}
-
-impl Device {
-    /// Writes the events that [`Recording::latest`] has kept, as a log.
-    ///
-    /// # Errors
-    /// `out`'s, or [`io::ErrorKind::Unsupported`] if the device keeps no events.
-    pub fn write_recording(&self, out: impl Write) -> io::Result<()> {
-        // Copied, so that the caller's code runs under no lock.
-        let kept =
-            self.shared()
-                .recorder
-                .as_ref()
-                .and_then(|recorder| match &recorder.0.lock().sink {
-                    Sink::Latest(latest, _) => Some(latest.clone()),
-                    _ => None,
-                });
-        let why = "the device keeps no events: build it with Recording::latest";
-        kept.ok_or_else(|| io::Error::new(io::ErrorKind::Unsupported, why))?
-            .write(out)
-    }
-
-    /// Says whether everything recorded so far reached its file.
-    ///
-    /// # Errors
-    /// That of the first write that failed. A log ends there; a dump is tried
-    /// again at the next failure. The device itself is unaffected.
-    pub fn check_recording(&self) -> io::Result<()> {
-        let Some(Recorder(state)) = &self.shared().recorder else {
-            return Ok(());
-        };
-        let state = state.lock();
+    pub fn check(&self) -> io::Result<()> {
         let copy = |error: &io::Error| Err(io::Error::new(error.kind(), error.to_string()));
-        state.trouble.as_ref().map_or(Ok(()), copy)
+        self.0.lock().trouble.as_ref().map_or(Ok(()), copy)
     }
 }

@@ -22,7 +22,7 @@ pub(crate) enum Action {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Row {
+pub(crate) struct Row {
     pub action: Action,
     pub address: u64,
     len: u64,
@@ -34,41 +34,31 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub fn now(action: Action, stream: RawStream, held_bytes: u64) -> Self {
+    /// A tag that is too long is left out: its request failed, and the error says why.
+    pub fn now(
+        action: Action,
+        span: (u64, u64),
+        tag: Option<&str>,
+        stream: RawStream,
+        held_bytes: u64,
+    ) -> Self {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
             action,
-            address: 0,
-            len: 0,
-            tag: None,
+            address: span.0,
+            len: span.1,
+            tag: tag.and_then(|tag| Name::new(tag).ok()),
             thread: thread_number(),
             unix_us: since_epoch.as_micros() as u64,
             stream,
             held_bytes,
         }
     }
-
-    /// A tag that is too long is left out: its request failed, and the error says why.
-    pub fn of(self, address: u64, len: u64, tag: Option<&str>) -> Self {
-        let tag = tag.and_then(|tag| Name::new(tag).ok());
-        Self {
-            address,
-            len,
-            tag,
-            ..self
-        }
-    }
 }
 
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            thread,
-            address,
-            len,
-            held_bytes,
-            ..
-        } = *self;
+        let (thread, address, len) = (self.thread, self.address, self.len);
         let (seconds, micros) = (self.unix_us / 1_000_000, self.unix_us % 1_000_000);
         let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
         let action = match self.action {
@@ -78,15 +68,13 @@ impl fmt::Display for Row {
             Action::Spill => "spill",
             Action::Restore => "restore",
         };
-        let (stream, tag) = (
-            self.stream.0,
-            Field(self.tag.as_ref().map_or("", Name::as_str)),
-        );
+        let (stream, held_bytes) = (self.stream.0, self.held_bytes);
+        let tag = Field(self.tag.as_ref().map_or("", Name::as_str));
+        write!(f, "{thread},{hour:02}:{minute:02}:{second:02}.{micros:06},")?;
         write!(
             f,
-            "{thread},{hour:02}:{minute:02}:{second:02}.{micros:06},{action},"
+            "{action},{address:#x},{len},{stream:#x},{tag},{held_bytes},"
         )?;
-        write!(f, "{address:#x},{len},{stream:#x},{tag},{held_bytes},")?;
         let Action::Failure(error, capacity) = self.action else {
             return f.write_str(",\n");
         };

@@ -2,7 +2,7 @@
 
 use super::{HEADER, Latest, Recorder, Sink, State};
 use crate::Error;
-use crate::sync::Mutex;
+use crate::sys::Mutex;
 use std::env;
 use std::fs::File;
 use std::io::{self, Write};
@@ -99,17 +99,12 @@ impl Recording {
             (None, None) => return Ok(None),
             (None, Some(path)) => Sink::File(begin_log(&path).map_err(unwritable)?),
             (Some(0), _) => {
-                return Err(Error::InvalidArgument(
-                    "a recording must keep at least one event",
-                ));
+                let why = "a recording must keep at least one event";
+                return Err(Error::InvalidArgument(why));
             }
             (Some(events), path) => {
-                let path = path
-                    .as_deref()
-                    .map(dump_path)
-                    .transpose()
-                    .map_err(unwritable)?;
-                Sink::Latest(Latest::new(events), path)
+                let path = path.as_deref().map(dump_path).transpose();
+                Sink::Latest(Latest::new(events), path.map_err(unwritable)?)
             }
         };
         let state = State {
@@ -159,11 +154,6 @@ fn unwritable(error: io::Error) -> Error {
         _ => "the operating system refused",
     };
     let code = error.raw_os_error().unwrap_or(0);
-    BackendError::new(
-        BackendErrorKind::Failed,
-        "creating the recording's file",
-        code,
-        cause,
-    )
-    .into()
+    let call = "creating the recording's file";
+    BackendError::new(BackendErrorKind::Failed, call, code, cause).into()
 }

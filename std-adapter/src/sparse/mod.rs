@@ -6,24 +6,16 @@
 //!     queues work on addresses that may lose their backing first.
 //! S3. A call that fails or unwinds leaves the same ranges backed.
 
-mod backing;
 mod ranges;
 
-pub(crate) use backing::Leaving;
-pub(crate) use ranges::Ranges;
-
-use crate::central::DevicePool;
+use crate::device::{AccessTracker, Flags, OwnedRequest, Span, record, record_outcome, serve};
+use crate::pool::{AddressRange, Chunks, pages_of};
 use crate::record::Action;
-use crate::request::Flags;
-use crate::uses::Uses;
-use crate::view::Span;
 use crate::{Error, Request, Reservation, Stream, View, ViewMut};
-use backing::{Chunks, Space, Taken, pages_of};
-use std::fmt;
+pub(crate) use ranges::Ranges;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
-use stowmem_core::internal::{LentChunk, PoolInternals};
-use stowmem_core::{Name, Progress};
+use stowmem_core::internal::LentChunk;
 
 /// A long range of device addresses, of which only the backed parts cost memory.
 /// Its address never changes.
@@ -41,14 +33,15 @@ use stowmem_core::{Name, Progress};
 /// # Ok::<(), stowmem::Error>(())
 /// ```
 pub struct SparseBuffer {
-    pub(crate) uses: Uses,
+    pub(crate) tracker: AccessTracker,
     /// `None` if no budget is charged.
     pub(crate) charge: Option<Reservation>,
     pub(crate) flags: Flags,
-    space: Arc<Space>,
+    space: Arc<AddressRange>,
     len: u64,
     chunk_bytes: u64,
-    tag: Option<Name>,
+    /// For its tag and its budget.
+    request: OwnedRequest,
     backed: Ranges,
     chunks: Chunks,
 }
@@ -83,17 +76,16 @@ impl Stream {
         let page_size = pages_of(self.backend())?.page_size();
         let size = request.block.rounded_size(page_size)?;
         if request.block.alignment() > page_size {
-            return Err(Error::InvalidArgument(
-                "a sparse buffer is aligned to one page at most",
-            ));
+            let why = "a sparse buffer is aligned to one page at most";
+            return Err(Error::InvalidArgument(why));
         }
-        let charge = self.budget_for(&request)?.map(|budget| budget.reserve(0));
+        let budget = self.budget_for(&request)?;
         Ok(SparseBuffer {
-            uses: Uses::new(self.clone()),
-            charge: charge.transpose()?,
+            tracker: AccessTracker::new(self.clone()),
+            charge: budget.map(|budget| budget.reserve(0)).transpose()?,
             flags: request.flags,
-            tag: request.block.tag_name().map(Name::new).transpose()?,
-            space: Arc::new(Space::reserve(self.backend(), size)?),
+            request: OwnedRequest::new(&request.or_budget(budget))?,
+            space: Arc::new(AddressRange::reserve(self.backend(), size)?),
             len: request.len(),
             chunk_bytes: chunk_bytes.clamp(1, size).next_multiple_of(page_size),
             backed: Ranges::default(),
@@ -116,7 +108,7 @@ impl SparseBuffer {
 
     /// The device whose memory it is.
     pub fn device(&self) -> crate::Device {
-        self.uses.home.device()
+        self.tracker.home.device()
     }
 
     /// How much backing comes or goes at a time.
@@ -126,12 +118,12 @@ impl SparseBuffer {
 
     /// The sum of the backed ranges' lengths.
     pub fn backed_bytes(&self) -> u64 {
-        self.backed.bytes()
+        self.backed.bytes
     }
 
     /// The backed ranges, in order, with neighbours merged.
     pub fn backed_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.backed.iter()
+        self.backed.set.iter().cloned()
     }
 
     /// The bytes of the chunks behind them, which is what its budget is charged.
@@ -150,13 +142,13 @@ impl SparseBuffer {
     /// stream, or as [`Stream::alloc`]. Then nothing more is backed.
     pub fn back(&mut self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<(), Error> {
         let range = self.admit(stream, range)?;
-        let gaps = self.backed.gaps(&range);
+        let gaps: Vec<_> = self.backed.set.gaps(&range).collect();
         if gaps.is_empty() {
             return Ok(());
         }
         let first_byte = stream.first_byte(self.flags);
         if first_byte.is_some() {
-            stream.refuse_blocking_fill(self.flags, &self.uses)?;
+            stream.refuse_blocking_fill(self.flags, &self.tracker)?;
         }
         self.hold_chunks(stream, &range)?;
         self.backed.insert(range);
@@ -191,10 +183,10 @@ impl SparseBuffer {
     /// [`Error::OutOfBounds`], or [`Error::ForeignHandle`] for another device's stream.
     pub fn release(&mut self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<(), Error> {
         let range = self.admit(stream, range)?;
-        self.uses.record(stream);
+        self.tracker.record(stream);
         if self.let_go(&range) {
             stream.record_event(true);
-            stream.shared().central.lock().reap_chunks();
+            stream.pool().reap();
         }
         Ok(())
     }
@@ -204,10 +196,7 @@ impl SparseBuffer {
     /// # Errors
     /// [`Error::OutOfBounds`] or [`Error::NotBacked`].
     pub fn view(&self, range: impl RangeBounds<u64>) -> Result<View<'_>, Error> {
-        Ok(View {
-            span: self.backed_span(range)?,
-            uses: &self.uses,
-        })
+        Ok(View::new(&self.tracker, self.backed_span(range)?))
     }
 
     /// A backed range to write, by offsets in bytes.
@@ -215,48 +204,40 @@ impl SparseBuffer {
     /// # Errors
     /// As [`SparseBuffer::view`].
     pub fn view_mut(&mut self, range: impl RangeBounds<u64>) -> Result<ViewMut<'_>, Error> {
-        Ok(ViewMut {
-            span: self.backed_span(range)?,
-            uses: &mut self.uses,
-        })
+        let span = self.backed_span(range)?;
+        Ok(ViewMut::new(&mut self.tracker, span))
     }
 
     /// As [`Buffer::record_use`](crate::Buffer::record_use), for releases too.
     pub fn record_use(&self, stream: &Stream) {
-        self.uses.record(stream);
+        self.tracker.record(stream);
     }
 
     /// Takes all the backing, after the work queued so far on the streams that used it.
     pub(crate) fn release_all(&mut self) {
         if self.let_go(&(0..self.len)) {
-            self.uses.home.shared().central.lock().reap_chunks();
+            self.tracker.home.pool().reap();
         }
     }
 
     fn offsets(&self, range: impl RangeBounds<u64>) -> Result<Range<u64>, Error> {
-        let whole = Span {
-            address: 0,
-            len: self.len,
-        };
-        let Span { address, len } = whole.narrow(range)?;
+        let Span { address, len } = Span::new(0, self.len).narrow(range)?;
         Ok(address..address + len)
     }
 
     fn backed_span(&self, range: impl RangeBounds<u64>) -> Result<Span, Error> {
         let range = self.offsets(range)?;
-        match self.backed.gaps(&range).pop() {
+        match self.backed.set.gaps(&range).next() {
             Some(Range { start, end }) => Err(Error::NotBacked { start, end }),
-            None => Ok(Span {
-                address: self.address() + range.start,
-                len: range.end - range.start,
-            }),
+            None => Ok(Span::new(
+                self.address() + range.start,
+                range.end - range.start,
+            )),
         }
     }
 
     fn admit(&self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<Range<u64>, Error> {
-        if !stream.is_on_device_of(&self.uses.home) {
-            return Err(Error::ForeignHandle);
-        }
+        stream.require_same_device(&self.tracker.home)?;
         stream.enter()?;
         self.offsets(range)
     }
@@ -281,46 +262,21 @@ impl SparseBuffer {
         if lacking == 0 {
             return Ok(());
         }
-        let tag = self.tag;
-        let budget = self.charge.as_ref().map(|charge| charge.budget().clone());
-        let mut request = Request::new(lacking);
-        request.flags = self.flags;
-        request.budget = budget.as_ref();
-        if let Some(tag) = &tag {
-            request = request.tag(tag.as_str());
-        }
-        let failed = |error: &Error| stream.record_outcome(&request, Err(error));
-        let charge = match budget {
-            Some(_) => stream.charge(&request).inspect_err(failed)?,
-            None => None,
-        };
-        let mut taken = Taken::new(&self.space, &self.uses, &wide);
-        let Taken {
-            revived,
-            new,
-            loose,
-            ..
-        } = &mut taken;
-        let gather = |pool: &mut DevicePool, progress: &mut dyn Progress| {
-            let got: u64 = revived.iter().chain(&*new).map(size_of).sum();
-            pool.make_room(lacking - got, progress)?;
-            let mut chunk = self.chunk_at(wide.start);
-            while chunk.start < wide.end {
-                let at = chunk.start;
-                if !([&self.chunks, revived, new].iter()).any(|held| held.contains_key(&at)) {
-                    let request = request.block.with_size(chunk.end - at);
-                    new.insert(at, self.space.back(at, request, pool, progress, loose)?);
-                }
-                chunk = self.chunk_at(chunk.end);
-            }
-            Ok(())
-        };
-        if let Err(error) = stream.serve(&request, gather) {
-            drop(taken);
-            failed(&error);
-            return Err(error);
-        }
-        let chunks = taken.keep();
+        let request = self.request.get().with_len(lacking).with_flags(self.flags);
+        let failed = |error: &Error| record_outcome(stream, &request, Err(error));
+        let charge = stream.charge(&request).inspect_err(failed)?;
+        let mut revived = Revived(self, Chunks::new());
+        let served = serve(stream, &request, |pool| {
+            pool.revive(&self.space, &wide, &mut revived.1)?;
+            let starts = std::iter::successors(Some(wide.start), |at| Some(self.chunk_at(*at).end));
+            let vacant = (starts.take_while(|&at| at < wide.end))
+                .filter(|at| !self.chunks.contains_key(at) && !revived.1.contains_key(at));
+            let places = vacant.map(|at| self.chunk_at(at));
+            (revived.1).extend(pool.back(&self.space, places, request.block)?);
+            Ok(std::mem::take(&mut revived.1))
+        });
+        drop(revived);
+        let chunks = served.inspect_err(failed)?;
         self.record(Action::Allocate, chunks.keys());
         self.chunks.extend(chunks);
         if let Some((all, more)) = self.charge.as_mut().zip(charge) {
@@ -332,15 +288,16 @@ impl SparseBuffer {
 
     /// In a recording, each chunk is a block.
     fn record<'o>(&self, action: Action, offsets: impl IntoIterator<Item = &'o u64>) {
-        let tag = self.tag.as_ref().map(|tag| tag.as_str());
+        let tag = self.request.get().block.tag_name();
         for &offset in offsets {
             let len = self.chunk_at(offset).end - offset;
-            (self.uses.home).record(action, self.address() + offset, len, tag);
+            let address = self.address() + offset;
+            record(&self.tracker.home, action, address, len, tag);
         }
     }
 
     /// Takes `range` out of the backed ones, and lists the chunks that no other
-    /// needs as leaving. Says whether there were any.
+    /// needs as released. Says whether there were any.
     fn let_go(&mut self, range: &Range<u64>) -> bool {
         if range.is_empty() {
             return false;
@@ -348,16 +305,15 @@ impl SparseBuffer {
         self.backed.remove(range);
         let offsets: Vec<u64> = (self.chunks.range(self.widen(range)))
             .map(|(&offset, _)| offset)
-            .filter(|&offset| !self.backed.meets(&self.chunk_at(offset)))
+            .filter(|&offset| !self.backed.set.overlaps(&self.chunk_at(offset)))
             .collect();
         if offsets.is_empty() {
             return false;
         }
         self.record(Action::Free, &offsets);
         let unneeded = (offsets.iter()).filter_map(|offset| self.chunks.remove_entry(offset));
-        let (unneeded, fences) = (unneeded.collect(), self.uses.last_fences());
-        let central = &self.uses.home.shared().central;
-        central.lock().leaving.add(&self.space, unneeded, fences);
+        let (unneeded, fences) = (unneeded.collect(), self.tracker.last_fences());
+        (self.tracker.home.pool()).release_chunks(&self.space, unneeded, &fences);
         let held_bytes = self.held_bytes();
         if let Some(charge) = &mut self.charge {
             let shrunk = charge.resize(held_bytes);
@@ -367,15 +323,30 @@ impl SparseBuffer {
     }
 }
 
+/// Released chunks that a buffer has taken back, which may still have work on them. Unless
+/// it keeps them they are released again: after an error, or a panic in the user's handler.
+struct Revived<'a>(&'a SparseBuffer, Chunks);
+
+impl Drop for Revived<'_> {
+    fn drop(&mut self) {
+        let (SparseBuffer { tracker, space, .. }, chunks) = (self.0, std::mem::take(&mut self.1));
+        if !chunks.is_empty() {
+            (tracker.home.pool()).release_chunks(space, chunks, &tracker.fences());
+            tracker.home.pool().reap();
+        }
+    }
+}
+
 impl Drop for SparseBuffer {
     fn drop(&mut self) {
         self.release_all();
     }
 }
 
-impl fmt::Debug for SparseBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (backed, len, address) = (self.backed_bytes(), self.len, self.address());
-        write!(f, "SparseBuffer({backed} of {len} bytes at {address:#x})")
-    }
-}
+debug_as!(
+    SparseBuffer,
+    |it| "SparseBuffer({} of {} bytes at {:#x})",
+    it.backed_bytes(),
+    it.len,
+    it.address()
+);

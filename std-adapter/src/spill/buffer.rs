@@ -6,9 +6,8 @@ use super::pin::{Hold, PinMut, PinRef};
 use super::policy::Eviction;
 use super::registry::{Shelf, Tier};
 use super::resident::{Memory, Resident};
-use crate::request::Flags;
+use crate::device::{Flags, Step, reclaiming};
 use crate::{Buffer, Device, Error, Pending, Rejected, Request, Stream};
-use std::fmt;
 use std::sync::Arc;
 
 /// A buffer that may leave the device while it is not pinned.
@@ -70,6 +69,24 @@ impl Stream {
     pub fn spillable_zeros<'r>(&self, request: impl Into<Request<'r>>) -> Result<Spillable, Error> {
         Entry::new(self, &request.into(), None).map(Spillable::new)
     }
+
+    /// A buffer whose contents are `weights`, a file or a slice of one. It takes no
+    /// memory until it is pinned, and is evicted with no write unless it was pinned
+    /// for writing. The file is never changed.
+    ///
+    /// It has the alignment, tag and budget of `like`, whose own length is ignored.
+    ///
+    /// # Errors
+    /// As [`Stream::spillable_zeros`].
+    #[cfg(feature = "host")]
+    pub fn spillable_from(
+        &self,
+        weights: crate::host::WeightFile,
+        like: Request<'_>,
+    ) -> Result<Spillable, Error> {
+        let request = like.with_len(weights.len());
+        Entry::new(self, &request, Some(Box::new(weights))).map(Spillable::new)
+    }
 }
 
 impl Buffer {
@@ -83,7 +100,7 @@ impl Buffer {
         let mut request = Request::new(self.len());
         request.flags = Flags::UNATTACHED;
         request.budget = self.charge.as_ref().map(|charge| charge.budget());
-        match Entry::new(&self.uses.home, &request, None) {
+        match Entry::new(&self.tracker.home, &request, None) {
             Ok(entry) => Ok(Spillable::around(entry, Memory::Block(self))),
             Err(error) => Err(Rejected::new(self, error)),
         }
@@ -96,8 +113,8 @@ impl Spillable {
         if entry.origin.is_some() {
             entry.in_weights.get_or_init(|| entry.list(Shelf::Weights));
         }
-        if entry.tag.is_some() {
-            let list = || (entry.tiers().registry).list(Arc::downgrade(&entry), entry.len, None);
+        if entry.request.tag.is_some() {
+            let list = || (entry.tiers.registry).list(Arc::downgrade(&entry), entry.len, None);
             entry.tagged.get_or_init(list);
         }
         Self(entry)
@@ -105,7 +122,7 @@ impl Spillable {
 
     fn around(entry: Arc<Entry>, memory: Memory) -> Self {
         let mut state = entry.state.lock();
-        state.usage.note_arrival(entry.tiers().tick());
+        state.usage.note_arrival(entry.tiers.tick());
         state.copies.modified = entry.len > 0;
         state.copies.device = Some(Arc::new(Resident {
             memory,
@@ -193,7 +210,9 @@ impl Spillable {
     pub fn move_to(&self, tier: Tier) -> Result<(), Error> {
         let request = Request::new(self.len());
         match tier {
-            Tier::Device => self.0.home.with_handler(&request, || self.0.move_to(tier)),
+            Tier::Device => reclaiming(Step::Handler, &self.0.home, &request, || {
+                self.0.move_to(tier)
+            }),
             _ => self.0.move_to(tier),
         }
     }
@@ -207,10 +226,8 @@ impl Spillable {
     /// Starts to bring it to the device, beside whatever else runs, for a later pin on `stream`.
     /// As for a pin, a stream that is being captured gives [`Error::Capturing`].
     pub fn prefetch(&self, stream: &Stream) -> Pending {
-        if !stream.is_on_device_of(&self.0.home) {
-            return Pending::ready(Err(Error::ForeignHandle));
-        }
-        if let Err(error) = stream.enter() {
+        let is_own = stream.require_same_device(&self.0.home);
+        if let Err(error) = is_own.and_then(|()| stream.enter()) {
             return Pending::ready(Err(error));
         }
         let (entry, stream) = (self.0.clone(), stream.clone());
@@ -232,8 +249,9 @@ impl Spillable {
     }
 }
 
-impl fmt::Debug for Spillable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Spillable({} bytes in {:?})", self.len(), self.tier())
-    }
-}
+debug_as!(
+    Spillable,
+    |it| "Spillable({} bytes in {:?})",
+    it.len(),
+    it.tier()
+);

@@ -1,37 +1,34 @@
 //! One spillable buffer's state, and the rights that threads take on it.
 
-use super::carry::Source;
-use super::lanes::Lanes;
+use super::copy_streams::CopyStreams;
+use super::file_frees::FileFrees;
+use super::file_io::Source;
 use super::policy::Usage;
 use super::registry::{Listing, Shelf, Tier};
 use super::resident::Resident;
 use super::tiers::{SpillOwner, Tiers};
-use super::trash::Disposable;
-use crate::cache::GRANULE;
-use crate::line::Fence;
-use crate::request::Flags;
-use crate::sync::{Condvar, Mutex, QuickGuard, QuickMutex};
-use crate::wakers::Hush;
-use crate::workers::Share;
+use crate::device::{Flags, OwnedRequest};
+use crate::pool::GRANULE;
+use crate::sys::{Condvar, Mutex, Share, SpinGuard, SpinLock, WakerDelay};
+use crate::timeline::Fence;
 use crate::{Buffer, Error, Pending, Request, Reservation, SparseBuffer, Stream};
 use std::sync::{Arc, OnceLock};
-use stowmem_core::Name;
 
 pub(super) struct Entry {
     pub len: u64,
-    align: u64,
-    pub tag: Option<Name>,
-    long_lived: bool,
+    /// For its device memory.
+    pub request: OwnedRequest,
     /// Where it always is, if it keeps its address.
     pub address: Option<u64>,
     /// The device memory that it takes.
     pub footprint: u64,
     pub owner: SpillOwner,
     pub home: Stream,
-    pub lanes: Arc<Lanes>,
+    pub tiers: Arc<Tiers>,
+    pub copy_streams: Arc<CopyStreams>,
     /// What it holds until it is modified; zeros if `None`.
     pub origin: Option<Box<dyn Source>>,
-    pub state: QuickMutex<State>,
+    pub state: SpinLock<State>,
     /// Taken before `state` by whoever waits for a claim, and by the claim once it has ended.
     waiting: Mutex<()>,
     /// Signalled when a claim ends.
@@ -48,9 +45,23 @@ pub(super) struct InHost {
 
 pub(super) struct InFile {
     pub _listing: Listing,
-    /// In the trash before the charge is refunded, so that whoever is charged next finds it there.
-    pub slot: Disposable,
+    /// `None` only during the drop.
+    pub slot: Option<Box<dyn Source>>,
+    pub frees: Arc<FileFrees>,
     pub _charge: Reservation,
+}
+
+impl InFile {
+    pub fn source(&self) -> &dyn Source {
+        self.slot.as_deref().expect("it has not been dropped")
+    }
+}
+
+impl Drop for InFile {
+    /// Before the charge is refunded, so that whoever is charged next finds the slot queued.
+    fn drop(&mut self) {
+        (self.slot.take().into_iter()).for_each(|slot| self.frees.queue(slot));
+    }
 }
 
 /// A buffer's copies. Only a claim or a read pin clones one, so a write pin is alone with its own.
@@ -145,30 +156,30 @@ impl Entry {
         }
         let attached = home.attached_for(request);
         let request = &request.or_budget(attached.as_ref());
-        let (tiers, len) = (&home.shared().tiers, request.len());
+        let (tiers, len) = (Tiers::of(home.device_state())?, request.len());
         let mut footprint = request.block.with_size(len.max(1)).rounded_size(GRANULE)?;
-        let tag = request.block.tag_name().map(Name::new).transpose()?;
-        let owner = tiers.owner(home.budget_for(request)?)?;
+        let budget = home.budget_for(request)?;
+        let later = request
+            .or_budget(budget)
+            .with_flags(Flags::NO_HANDLER | Flags::UNATTACHED);
+        let (owned, owner) = (OwnedRequest::new(&later)?, tiers.owner(budget)?);
         let mut state = State::default();
         if request.flags.contains(Flags::KEEP_ADDRESS) && len > 0 {
-            let mut request = *request;
-            request.flags = Flags::NO_HANDLER | Flags::UNATTACHED;
-            let range = home.alloc_sparse(request)?;
+            let range = home.alloc_sparse(later)?;
             footprint = len.next_multiple_of(range.chunk_bytes());
             state.vacant = Some(range);
         }
         Ok(Arc::new(Self {
             len,
-            align: request.block.alignment(),
-            tag,
-            long_lived: request.block.is_long_lived(),
+            request: owned,
             address: (state.vacant.as_ref().map(SparseBuffer::address)).or((len == 0).then_some(0)),
             footprint: if len == 0 { 0 } else { footprint },
             owner,
             home: home.clone(),
-            lanes: Lanes::of(home),
+            copy_streams: CopyStreams::of(home, &tiers),
+            tiers,
             origin,
-            state: QuickMutex::new(state),
+            state: SpinLock::new(state),
             waiting: Mutex::default(),
             settled: Condvar::default(),
             tagged: OnceLock::new(),
@@ -176,27 +187,8 @@ impl Entry {
         }))
     }
 
-    #[inline]
-    pub fn tiers(&self) -> &Tiers {
-        &self.home.shared().tiers
-    }
-
-    /// The request for its device memory.
-    pub fn request(&self) -> Request<'_> {
-        let mut request = Request::new(self.len).align(self.align);
-        request.budget = self.owner.budget(Tier::Device);
-        request.flags = Flags::NO_HANDLER | Flags::UNATTACHED;
-        if let Some(tag) = &self.tag {
-            request = request.tag(tag.as_str());
-        }
-        if self.long_lived {
-            request = request.long_lived();
-        }
-        request
-    }
-
     pub fn list(self: &Arc<Self>, shelf: Shelf) -> Listing {
-        (self.tiers().registry).list(Arc::downgrade(self), self.len, Some(shelf))
+        (self.tiers.registry).list(Arc::downgrade(self), self.len, Some(shelf))
     }
 
     /// Has one of its owner's workers run `job`, after those already started for it.
@@ -206,20 +198,20 @@ impl Entry {
     ) -> Pending<T> {
         let share = Share::Moves(self.owner.budget(Tier::Device).cloned());
         let key = Some(Arc::as_ptr(self).addr());
-        let mut pending = self.home.shared().workers.start(share, key, job);
-        pending.registry = Some(self.tiers().registry.clone());
+        let mut pending = self.home.device_state().workers.start(share, key, job);
+        pending.stall_clock = Some(self.tiers.registry.clone());
         pending
     }
 
     /// Its state, once `waits_for` no longer accepts its phase.
-    pub fn wait_while(&self, waits_for: impl Fn(Phase) -> bool) -> QuickGuard<'_, State> {
+    pub fn wait_while(&self, waits_for: impl Fn(Phase) -> bool) -> SpinGuard<'_, State> {
         loop {
             let state = self.state.lock();
             if !waits_for(state.phase) {
                 return state;
             }
             drop(state);
-            self.tiers().registry.stalling(Shelf::Device, || {
+            self.tiers.registry.stalling(Shelf::Device, || {
                 let mut waiting = self.waiting.lock();
                 while waits_for(self.state.lock().phase) {
                     waiting = self.settled.wait(waiting);
@@ -229,15 +221,15 @@ impl Entry {
     }
 
     /// Its state, once nobody is moving it.
-    pub fn still(&self) -> QuickGuard<'_, State> {
+    pub fn still(&self) -> SpinGuard<'_, State> {
         self.wait_while(|phase| phase != Phase::Still)
     }
 
     /// Takes the right to move it. `state` is its own, and still.
-    pub fn claim(self: &Arc<Self>, mut state: QuickGuard<'_, State>, phase: Phase) -> Claim {
+    pub fn claim(self: &Arc<Self>, mut state: SpinGuard<'_, State>, phase: Phase) -> Claim {
         debug_assert!(state.phase == Phase::Still);
         state.phase = phase;
-        Claim(self.clone(), Hush::new())
+        Claim(self.clone(), WakerDelay::new())
     }
 
     /// Waits for the right to move it, which a pin denies.
@@ -252,17 +244,17 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        // Now, since the device empties the trash as it goes, and `home` may be its last handle.
+        // Now, since the device finishes its file frees as it goes, and `home` may be its last handle.
         let copies = std::mem::take(&mut self.state.lock().copies);
         drop((copies.device.and_then(Resident::take_apart), copies.file));
         if let Some(origin) = self.origin.take() {
-            self.tiers().trash.put(origin);
+            self.tiers.file_frees.queue(origin);
         }
     }
 }
 
 /// The right to move a buffer. Pins wait for its end, so nobody changes the contents meanwhile.
-pub(super) struct Claim(pub Arc<Entry>, Hush);
+pub(super) struct Claim(pub Arc<Entry>, WakerDelay);
 
 impl Claim {
     pub fn stop_seeking(&self) {

@@ -1,11 +1,11 @@
 //! Making room in a tier, at the expense of the buffers that will miss it least.
 
 use super::entry::{Entry, Phase, State};
-use super::policy::{Standing, lineage, standing};
+use super::policy::{Standing, standing};
 use super::registry::{Shelf, Tier};
 use super::tiers::{SpillOwner, Tiers};
-use crate::request::Flags;
-use crate::{Budget, Error, Limit, Request, Stream};
+use crate::device::{Need, Reclaimer, refuser};
+use crate::{Budget, Error, Stream};
 use std::sync::{Arc, Weak};
 use stowmem_core::internal::all_pinned;
 use stowmem_core::{Mark, name};
@@ -18,10 +18,16 @@ pub(super) struct Vacate<'a> {
     requester: Option<&'a Budget>,
     /// Whether that is a tenant's, so that other tenants are safe from it.
     is_tenant: bool,
-    /// Why the first victim that could not be written out failed.
+    failures: &'a mut Failures,
+}
+
+/// The victims that could not be written out for one request.
+#[derive(Default)]
+struct Failures {
+    /// Why the first failed.
     cause: Option<Error>,
-    /// For each failure, the owner, and a length from which its buffers are not tried again.
-    failures: Vec<(SpillOwner, u64)>,
+    /// For each, the owner, and a length from which its buffers are not tried again.
+    ruled_out: Vec<(SpillOwner, u64)>,
 }
 
 /// What a tier holds that a request could have.
@@ -35,19 +41,6 @@ struct Survey {
     loose_bytes: u64,
     pinned_bytes: u64,
     is_partial: bool,
-}
-
-/// The budget, among `budget` and its ancestors, that `error` is the refusal of.
-pub(crate) fn refuser<'a>(budget: Option<&'a Budget>, error: &Error) -> Option<&'a Budget> {
-    let Error::OverLimit {
-        budget: name,
-        limit_bytes,
-        ..
-    } = *error
-    else {
-        return None;
-    };
-    lineage(budget).find(|budget| budget.name() == name && budget.limit() == limit_bytes.into())
 }
 
 /// The bytes by which a budget refused.
@@ -64,16 +57,21 @@ fn excess(error: &Error) -> u64 {
 }
 
 impl<'a> Vacate<'a> {
-    fn new(stream: &'a Stream, tier: Tier, requester: Option<&'a Budget>) -> Self {
-        let shared = stream.shared();
+    fn new(
+        tiers: &'a Tiers,
+        stream: &'a Stream,
+        tier: Tier,
+        requester: Option<&'a Budget>,
+        failures: &'a mut Failures,
+    ) -> Self {
+        let shared = stream.device_state();
         let requester = requester.or(shared.budget.as_ref());
         Self {
-            tiers: &shared.tiers,
+            tiers,
             tier,
             requester,
             is_tenant: requester != shared.budget.as_ref(),
-            cause: None,
-            failures: Vec::new(),
+            failures,
         }
     }
 
@@ -84,7 +82,8 @@ impl<'a> Vacate<'a> {
         tier: Tier,
         mut attempt: impl FnMut() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let mut vacate = Vacate::new(&entry.home, tier, entry.owner.budget(Tier::Device));
+        let (requester, failures) = (entry.owner.budget(Tier::Device), &mut Failures::default());
+        let mut vacate = Vacate::new(&entry.tiers, &entry.home, tier, requester, failures);
         loop {
             let error = match attempt() {
                 Err(error) if error.is_shortage() => error,
@@ -92,7 +91,7 @@ impl<'a> Vacate<'a> {
             };
             let survey = vacate.survey(refuser(entry.owner.budget(tier), &error), 1);
             if !vacate.evict(&survey.victims, 1) {
-                return Err(vacate.cause.unwrap_or(error));
+                return Err(vacate.failures.cause.unwrap_or(error));
             }
         }
     }
@@ -118,7 +117,7 @@ impl<'a> Vacate<'a> {
         let rules_out = |(owner, len): &(SpillOwner, u64)| {
             Arc::ptr_eq(&owner.0, &entry.owner.0) && entry.len >= *len
         };
-        (has_way_down && !self.failures.iter().any(rules_out)).then_some(false)
+        (has_way_down && !self.failures.ruled_out.iter().any(rules_out)).then_some(false)
     }
 
     /// Looks at a sample of the buffers charged `within` a budget, or at all of
@@ -191,14 +190,14 @@ impl<'a> Vacate<'a> {
                 Ok(()) => freed_bytes += bytes,
                 Err(Error::Pinned) => is_stale = true,
                 Err(error) => {
-                    self.cause.get_or_insert(error);
+                    self.failures.cause.get_or_insert(error);
                     // A shorter buffer may fit where this one didn't. Other faults would strike it too.
                     let len = if error.is_out_of_memory() {
                         entry.len
                     } else {
                         0
                     };
-                    self.failures.push((entry.owner.clone(), len));
+                    self.failures.ruled_out.push((entry.owner.clone(), len));
                     return true;
                 }
             }
@@ -225,70 +224,37 @@ impl<'a> Vacate<'a> {
     }
 }
 
-impl Stream {
-    /// Runs `attempt`, and again after each eviction that could cure its shortage.
-    #[inline]
-    pub(crate) fn with_eviction<T>(
-        &self,
-        request: &Request<'_>,
-        mut attempt: impl FnMut() -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let mut vacate = Vacate::new(self, Tier::Device, request.budget);
-        loop {
-            let departures = vacate.tiers.registry.departures();
-            match attempt() {
-                Err(error) if error.is_shortage() && !matches!(error, Error::WouldBlock { .. }) => {
-                    self.make_room(&mut vacate, request, error, departures)?;
-                }
-                outcome => return outcome,
-            }
-        }
+impl Reclaimer for Tiers {
+    fn trim(&self) -> Result<(), Error> {
+        self.file_frees.finish();
+        Ok(())
     }
 
-    /// The least of the device's size and its limits.
-    pub(super) fn capacity_bytes(&self) -> u64 {
-        let bytes = |budget: &Budget| match budget.limit() {
-            Limit::Bytes(bytes) => Some(bytes),
-            Limit::Unlimited => None,
+    fn reclaim(&self, need: &mut Need<'_>) -> Result<bool, Error> {
+        let (error, request, may_block) = (need.error, need.request, need.may_block());
+        let notes = need
+            .notes
+            .get_or_insert_with(|| Box::new(Failures::default()));
+        let Some(failures) = notes.downcast_mut().filter(|_| error.is_out_of_memory()) else {
+            return Ok(false);
         };
-        let limits = lineage(Some(&self.shared().held)).filter_map(bytes);
-        limits
-            .chain(self.backend().capacity())
-            .min()
-            .unwrap_or(u64::MAX)
-    }
-
-    /// The most that the device could hand out now, if nothing were live.
-    fn ceiling_bytes(&self) -> u64 {
-        let held = &self.shared().held;
-        let by_budget = held.used_bytes().saturating_add(held.headroom_bytes());
-        by_budget.min(self.backend().capacity().unwrap_or(u64::MAX))
-    }
-
-    /// Succeeds if another attempt is worth making, and otherwise gives the cause.
-    #[cold]
-    fn make_room(
-        &self,
-        vacate: &mut Vacate<'_>,
-        request: &Request<'_>,
-        error: Error,
-        departures: u64,
-    ) -> Result<(), Error> {
+        let mut vacate = Vacate::new(self, need.stream, Tier::Device, request.budget, failures);
+        let device = need.stream.device_state();
         let within = refuser(vacate.requester, &error);
         let lacking_bytes = if within.is_some() {
             excess(&error)
         } else {
-            let live_bytes = self.shared().central.lock().pool.stats().handed_out_bytes;
-            (live_bytes.current.saturating_add(request.len())).saturating_sub(self.ceiling_bytes())
+            (device.handed_out_bytes().saturating_add(request.len()))
+                .saturating_sub(device.ceiling_bytes())
         };
         let survey = vacate.survey(within, lacking_bytes);
-        if vacate.tiers.registry.departures() != departures {
-            return Ok(());
+        if self.registry.departures() != need.departures {
+            return Ok(true);
         }
         // Nothing is evicted for a request that would fail anyway.
         if survey.loose_bytes < lacking_bytes.max(1) {
             let would_fit = survey.loose_bytes + survey.pinned_bytes >= lacking_bytes.max(1);
-            return Err(match vacate.cause {
+            return Err(match vacate.failures.cause {
                 Some(cause) => cause,
                 None if would_fit => all_pinned(
                     within.map_or(name!("device"), Budget::name),
@@ -298,7 +264,7 @@ impl Stream {
                 None => error,
             });
         }
-        if request.flags.contains(Flags::NEVER_BLOCK) {
+        if !may_block {
             return Err(Error::WouldBlock { mark: Mark::IDLE });
         }
         if !vacate.evict(&survey.victims, lacking_bytes)
@@ -306,6 +272,6 @@ impl Stream {
         {
             drop(entry.wait_while(|phase| phase == Phase::Moving));
         }
-        Ok(())
+        Ok(true)
     }
 }

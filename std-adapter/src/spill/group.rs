@@ -6,8 +6,8 @@ use super::Spillable;
 use super::entry::{Entry, Phase};
 use super::pin::{Hold, PinMut, PinRef};
 use super::tiers::Owner;
-use crate::{Error, Pending, Request, Stream};
-use std::fmt;
+use crate::device::{Step, lineage, reclaiming};
+use crate::{Error, Limit, Pending, Request, Stream};
 use std::sync::Arc;
 use stowmem_core::Mark;
 
@@ -80,12 +80,10 @@ impl PinSet {
     /// not be [borrowed](crate::Device::borrow_stream), unless it was adopted too.
     pub fn start_pin(&self, stream: &Stream) -> Pending<Pins> {
         match (self.try_pin(stream), self.0.first()) {
-            (Err(Error::WouldBlock { .. }), _) if !stream.line().can_signal(u64::MAX) => {
-                Pending::ready(Err(Error::InvalidArgument(
-                    "a borrowed stream can't be used after the call that passes it",
-                )))
-            }
             (Err(Error::WouldBlock { .. }), Some((entry, _))) => {
+                if let Err(error) = stream.refuse_borrowed() {
+                    return Pending::ready(Err(error));
+                }
                 let (set, stream) = (self.clone(), stream.clone());
                 entry.start(move || set.pin(&stream))
             }
@@ -109,7 +107,7 @@ impl PinSet {
         entries.dedup_by_key(|entry| Arc::as_ptr(entry));
         let requested_bytes =
             (entries.iter()).fold(0, |sum: u64, entry| sum.saturating_add(entry.footprint));
-        let capacity_bytes = stream.capacity_bytes();
+        let capacity_bytes = capacity_bytes(stream);
         if requested_bytes > capacity_bytes {
             return Err(Error::NeverFits {
                 requested_bytes,
@@ -117,23 +115,28 @@ impl PinSet {
             });
         }
         drop(holds);
-        stream.with_handler(&Request::new(requested_bytes), || {
-            if entries.len() == 1 {
-                return self.fetch(stream);
-            }
-            // Groups that each fit can fail side by side, so one that does tries again alone:
-            // within the budget that refused, which leaves other tenants' groups be.
-            let (owners, fetch) = (common_owners(&entries), || self.fetch(stream));
-            match beside_others(&owners, &fetch) {
-                Err(error) if error.is_shortage() => {
-                    let refuser = owners.iter().rposition(|owner| has_refused(owner, &error));
-                    let refuser = refuser.unwrap_or(owners.len() - 1);
-                    let alone = || owners[refuser].turns.alone(fetch);
-                    beside_others(&owners[refuser + 1..], &alone)
+        reclaiming(
+            Step::Handler,
+            stream,
+            &Request::new(requested_bytes),
+            || {
+                if entries.len() == 1 {
+                    return self.fetch(stream);
                 }
-                outcome => outcome,
-            }
-        })
+                // Groups that each fit can fail side by side, so one that does tries again alone:
+                // within the budget that refused, which leaves other tenants' groups be.
+                let (owners, fetch) = (common_owners(&entries), || self.fetch(stream));
+                match beside_others(&owners, &fetch) {
+                    Err(error) if error.is_shortage() => {
+                        let refuser = owners.iter().rposition(|owner| has_refused(owner, &error));
+                        let refuser = refuser.unwrap_or(owners.len() - 1);
+                        let alone = || owners[refuser].turns.alone(fetch);
+                        beside_others(&owners[refuser + 1..], &alone)
+                    }
+                    outcome => outcome,
+                }
+            },
+        )
     }
 
     fn fetch(&self, stream: &Stream) -> Result<Vec<Hold>, Error> {
@@ -157,6 +160,15 @@ impl PinSet {
         }
         Err(error)
     }
+}
+
+/// The least of the device's size and its limits.
+fn capacity_bytes(stream: &Stream) -> u64 {
+    let limits = lineage(Some(&stream.device_state().held)).filter_map(|it| match it.limit() {
+        Limit::Bytes(bytes) => Some(bytes),
+        Limit::Unlimited => None,
+    });
+    (limits.chain(stream.backend().capacity()).min()).unwrap_or(u64::MAX)
 }
 
 /// The owners that all of `entries` are nested in, innermost first. The last is everyone.
@@ -199,9 +211,7 @@ fn finish(mut holds: Vec<Hold>, stream: &Stream) -> Result<Pins, Error> {
 impl Entry {
     #[inline]
     fn hold(self: &Arc<Self>, stream: &Stream, writes: bool) -> Result<Hold, Error> {
-        if !stream.is_on_device_of(&self.home) {
-            return Err(Error::ForeignHandle);
-        }
+        stream.require_same_device(&self.home)?;
         Hold::new(self, writes)
     }
 
@@ -210,15 +220,13 @@ impl Entry {
         stream.enter()?;
         let mut hold = self.hold(stream, writes)?;
         if !hold.is_ready() {
-            stream.with_handler(&Request::new(self.len), || hold.fetch(stream))?;
+            reclaiming(Step::Handler, stream, &Request::new(self.len), || {
+                hold.fetch(stream)
+            })?;
         }
         hold.order(stream)?;
         Ok(hold)
     }
 }
 
-impl fmt::Debug for PinSet {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PinSet({} buffers)", self.0.len())
-    }
-}
+debug_as!(PinSet, |it| "PinSet({} buffers)", it.0.len());

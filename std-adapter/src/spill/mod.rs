@@ -13,13 +13,14 @@
 //! X6. Giving up a copy waits for no stream and no disk, so any thread may drop a buffer.
 
 mod buffer;
-mod carry;
+mod copy_streams;
 mod entry;
 mod evict;
 #[cfg(feature = "host")]
 mod file;
+mod file_frees;
+mod file_io;
 mod group;
-mod lanes;
 mod moves;
 mod pin;
 mod policy;
@@ -27,14 +28,11 @@ mod registry;
 mod resident;
 mod sleep;
 mod tiers;
-mod trash;
 
 pub use buffer::Spillable;
-pub(crate) use evict::refuser;
 pub use group::{PinSet, Pins};
 pub use pin::{PinMut, PinRef};
 pub use policy::Eviction;
-pub(crate) use registry::{Registry, Shelf};
 pub use registry::{SpillStats, Tier, TierStats};
 pub use sleep::Contents;
 pub use tiers::SpillOwner;

@@ -1,15 +1,14 @@
 //! The steps of a move. Each leaves the buffer whole if it fails (X1, X2).
 
-use super::carry::{self, Source};
 use super::entry::{Claim, Copies, Entry, InFile, InHost, Phase, State};
 use super::evict::Vacate;
+use super::file_io;
 use super::registry::{Listing, Shelf, Tier};
 use super::resident::{Memory, Resident};
-use super::trash::Disposable;
-use crate::line::Fence;
+use crate::device::{AccessTracker, record};
 use crate::record::Action;
-use crate::sync::QuickGuard;
-use crate::uses::Uses;
+use crate::sys::SpinGuard;
+use crate::timeline::Fence;
 use crate::{Error, KIB, Request, Stream, View, ViewMut};
 use std::sync::Arc;
 
@@ -38,10 +37,11 @@ impl Entry {
     pub fn bring_in(self: &Arc<Self>, stream: &Stream) -> Result<bool, Error> {
         let mut state = self.still();
         if state.copies.device.is_some() || state.lent {
-            state.usage.note_arrival(self.tiers().now());
+            state.usage.note_arrival(self.tiers.now());
             return Ok(false);
         }
-        self.claim(state, Phase::Seeking).arrive(stream)?;
+        let claim = self.claim(state, Phase::Seeking);
+        self.copy_streams.lend(|it| claim.arrive(it, stream))?;
         Ok(true)
     }
 
@@ -86,7 +86,7 @@ impl Claim {
     /// No work uses it afterwards, so it starts afresh on `home`.
     fn fill(
         &self,
-        lane: &Stream,
+        copy_stream: &Stream,
         mut to: ViewMut<'_>,
         shelf: Shelf,
         home: &Stream,
@@ -94,39 +94,39 @@ impl Claim {
         let (entry, copies) = (&self.0, self.copies());
         let in_memory = copies.in_memory();
         let in_file = (copies.file.as_ref())
-            .map(|copy| (Shelf::File, &*copy.slot as &dyn Source))
+            .map(|copy| (Shelf::File, copy.source()))
             .or(entry.origin.as_deref().map(|from| (Shelf::Weights, from)));
-        let registry = &entry.tiers().registry;
+        let registry = &entry.tiers.registry;
         match (in_memory, in_file) {
             (Some((source, from)), _) => registry.copying((source, shelf), entry.len, || {
                 // This covers uses that were only recorded, which a copy would not wait for.
-                from.uses.wait_for_writes()?;
-                lane.copy(&mut to, from)?;
-                lane.synchronize()
+                from.tracker.wait_for_writes()?;
+                copy_stream.copy(&mut to, from)?;
+                copy_stream.synchronize()
             })?,
             (None, Some((source, from))) => registry.copying((source, shelf), entry.len, || {
-                carry::load(lane, from, (&mut to).into())
+                file_io::load(copy_stream, from, (&mut to).into())
             })?,
-            (None, None) if shelf == Shelf::Device => lane.fill(&mut to, 0)?,
+            (None, None) if shelf == Shelf::Device => copy_stream.fill(&mut to, 0)?,
             (None, None) => home.fill(&mut to, 0)?,
         }
-        to.uses.wait_for_all()?;
-        *to.uses = Uses::new(home.clone());
+        to.tracker.wait_for_all()?;
+        *to.tracker = AccessTracker::new(home.clone());
         Ok(())
     }
 
-    fn arrive(&self, stream: &Stream) -> Result<(), Error> {
+    fn arrive(&self, copy_stream: &Stream, stream: &Stream) -> Result<(), Error> {
         let entry = &self.0;
-        let lane = entry.lanes.take()?;
+
         let last_work = entry.state.lock().last_work.clone();
         for fence in last_work.iter().filter(|fence| !fence.is_finished()) {
-            (entry.tiers().registry).stalling(Shelf::Device, || fence.wait())?;
+            (entry.tiers.registry).stalling(Shelf::Device, || fence.wait())?;
         }
         let vacant = entry.state.lock().vacant.take();
         let memory = match vacant {
-            None => Memory::Block(lane.alloc(entry.request())?),
+            None => Memory::Block(copy_stream.alloc(entry.request.get())?),
             Some(mut range) => {
-                range.uses = Uses::new(lane.clone());
+                range.tracker = AccessTracker::new(copy_stream.clone());
                 Memory::Range(range)
             }
         };
@@ -137,24 +137,24 @@ impl Claim {
         };
         let memory = arrival.memory.as_mut().expect("it was just put there");
         if let Memory::Range(range) = memory {
-            range.back(&lane, ..)?;
+            range.back(copy_stream, ..)?;
         }
         // Listed before it is filled, so that those who run short can wait for it.
         arrival.listing = Some(entry.list(Shelf::Device));
         self.stop_seeking();
-        self.fill(&lane, memory.view_mut(), Shelf::Device, stream)?;
+        self.fill(copy_stream, memory.view_mut(), Shelf::Device, stream)?;
         self.record(Action::Restore, memory);
         let whole = arrival.memory.take().zip(arrival.listing.take());
         let mut state = entry.state.lock();
-        state.usage.note_arrival(entry.tiers().now());
+        state.usage.note_arrival(entry.tiers.now());
         state.copies.device = whole.map(|(memory, listing)| Arc::new(Resident { memory, listing }));
         Ok(())
     }
 
     fn record(&self, action: Action, memory: &Memory) {
         let (entry, address) = (&self.0, memory.view().span.address);
-        let tag = entry.tag.as_ref().map(|tag| tag.as_str());
-        entry.home.record(action, address, entry.len, tag);
+        let tag = entry.request.get().block.tag_name();
+        record(&entry.home, action, address, entry.len, tag);
     }
 
     /// Frees device memory, in stream order.
@@ -162,7 +162,7 @@ impl Claim {
         match memory {
             Memory::Block(buffer) => drop(buffer),
             Memory::Range(mut range) => {
-                let last_work = range.uses.fences();
+                let last_work = range.tracker.fences();
                 range.release_all();
                 let mut state = self.0.state.lock();
                 (state.vacant, state.last_work) = (Some(range), last_work);
@@ -187,7 +187,7 @@ impl Claim {
     /// As [`Claim::depart_with`], when no pin has the memory.
     pub fn leave<T>(
         &self,
-        mut state: QuickGuard<'_, State>,
+        mut state: SpinGuard<'_, State>,
         edit: impl FnOnce(&mut Copies) -> T,
     ) -> Vec<Fence> {
         let resident = state.copies.device.take();
@@ -201,7 +201,7 @@ impl Claim {
         if survives {
             self.record(Action::Spill, &memory);
         }
-        let fences = memory.uses().fences();
+        let fences = memory.tracker().fences();
         self.release(memory);
         fences
     }
@@ -222,7 +222,7 @@ impl Claim {
 
     /// Makes the device's copy one that can be spared.
     pub fn copy_down(&self) -> Result<(), Error> {
-        let tiers = self.0.tiers();
+        let tiers = &self.0.tiers;
         if self.copies().can_spare(Tier::Device) {
             return Ok(());
         }
@@ -237,19 +237,16 @@ impl Claim {
 
     fn copy_to_host(&self) -> Result<(), Error> {
         let entry = &self.0;
-        let host = (entry.tiers().host.as_ref())
+        let host = (entry.tiers.host.as_ref())
             .ok_or(Error::InvalidArgument("the device has no host tier"))?;
         if self.copies().has(Tier::Host) {
             return Ok(());
         }
         let request = Request::new(entry.len).budget(entry.owner.host_budget());
-        let mut buffer = Vacate::below(entry, Tier::Host, || carry::alloc_in_host(host, request))?;
-        self.fill(
-            &*entry.lanes.take()?,
-            (&mut buffer).into(),
-            Shelf::Host,
-            host.default_stream(),
-        )?;
+        let mut buffer =
+            Vacate::below(entry, Tier::Host, || file_io::alloc_in_host(host, request))?;
+        let to = (&mut buffer).into();
+        (entry.copy_streams).lend(|it| self.fill(it, to, Shelf::Host, host.default_stream()))?;
         let _listing = entry.list(Shelf::Host);
         entry.state.lock().copies.host = Some(Arc::new(InHost { buffer, _listing }));
         Ok(())
@@ -263,23 +260,24 @@ impl Claim {
         else {
             return Ok(());
         };
-        let tiers = entry.tiers();
+        let tiers = &entry.tiers;
         let space =
             (tiers.file.as_ref()).ok_or(Error::InvalidArgument("the device has no file tier"))?;
         let (_charge, mut slot) = Vacate::below(entry, Tier::File, || {
             let bytes = entry.len.next_multiple_of(FILE_GRANULE);
             let charge = entry.owner.file_budget().reserve(bytes)?;
-            tiers.trash.empty();
+            tiers.file_frees.finish();
             Ok((charge, space.allocate(entry.len)?))
         })?;
-        let lane = entry.lanes.take()?;
+
         (tiers.registry).copying((source, Shelf::File), entry.len, || {
-            from.uses.wait_for_writes()?;
-            carry::save(&lane, from, &mut *slot)
+            from.tracker.wait_for_writes()?;
+            (entry.copy_streams).lend(|it| file_io::save(it, from, &mut *slot))
         })?;
         let _listing = entry.list(Shelf::File);
         entry.state.lock().copies.file = Some(Arc::new(InFile {
-            slot: Disposable::new(slot, &tiers.trash),
+            slot: Some(slot),
+            frees: tiers.file_frees.clone(),
             _charge,
             _listing,
         }));
@@ -290,10 +288,7 @@ impl Claim {
 impl Copies {
     /// The copy in memory that is cheapest to read: the host's needs no staging.
     fn in_memory(&self) -> Option<(Shelf, View<'_>)> {
-        let host = self
-            .host
-            .as_ref()
-            .map(|copy| (Shelf::Host, (&copy.buffer).into()));
+        let host = (self.host.as_ref()).map(|copy| (Shelf::Host, (&copy.buffer).into()));
         host.or((self.device.as_ref()).map(|copy| (Shelf::Device, copy.memory.view())))
     }
 }

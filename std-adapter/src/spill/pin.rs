@@ -2,9 +2,8 @@
 
 use super::entry::{Entry, State};
 use super::resident::Resident;
-use crate::view::{readable, writable};
+use crate::device::{readable, writable};
 use crate::{Error, Stream, View, ViewMut};
-use std::fmt;
 use std::sync::Arc;
 
 /// One count among a buffer's pins. The buffer may not be on the device yet.
@@ -34,7 +33,7 @@ impl Hold {
 
     #[inline]
     fn grasp(&mut self, state: &mut State) {
-        state.usage.note_pin(self.entry.tiers().tick());
+        state.usage.note_pin(self.entry.tiers.tick());
         state.lent = self.writes;
         self.resident = if self.writes {
             state.copies.device.take()
@@ -74,15 +73,15 @@ impl Hold {
     #[inline]
     pub fn order(&mut self, stream: &Stream) -> Result<(), Error> {
         if self.writes {
-            self.view_mut().uses.write_on(stream)
+            self.view_mut().tracker.write_on(stream)
         } else {
-            self.view().uses.read_on(stream)
+            self.view().tracker.read_on(stream)
         }
     }
 
     /// Whether [`Hold::order`] would have to wait on the host.
     pub fn would_block(&self, stream: &Stream) -> bool {
-        self.view().uses.would_block(stream)
+        self.view().tracker.would_block(stream)
     }
 
     /// Lets the contents change, so that the copies below are stale.
@@ -144,7 +143,7 @@ macro_rules! pin_methods {
 
             /// Keeps the memory in place for work on `stream` too. It orders nothing.
             pub fn record_use(&self, stream: &Stream) {
-                self.0.view().uses.record(stream);
+                self.0.view().tracker.record(stream);
             }
         }
 
@@ -154,13 +153,7 @@ macro_rules! pin_methods {
             }
         }
 
-        impl fmt::Debug for $pin {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_tuple(stringify!($pin))
-                    .field(&self.0.view())
-                    .finish()
-            }
-        }
+        debug_as!($pin, |it| "{}({:?})", stringify!($pin), it.0.view());
     };
 }
 

@@ -5,8 +5,8 @@
 //! rest. One that is overdue, or was pinned only once, ages as under
 //! least-recently-used.
 
-use crate::Budget;
-use crate::Limit;
+use crate::device::lineage;
+use crate::{Budget, Limit};
 
 /// How readily a [`Spillable`](crate::Spillable) is evicted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,10 +63,6 @@ pub(super) enum Standing {
     Open,
     /// It is another tenant, within its limit.
     Protected,
-}
-
-pub(super) fn lineage(budget: Option<&Budget>) -> impl Iterator<Item = &Budget> {
-    std::iter::successors(budget, |budget| budget.parent())
 }
 
 pub(super) fn standing(owner: Option<&Budget>, requester: Option<&Budget>) -> Standing {

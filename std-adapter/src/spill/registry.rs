@@ -2,8 +2,7 @@
 
 use super::entry::Entry;
 use crate::Device;
-use crate::sync::{AtomicU64, Mutex, Ordering};
-use crate::workers::is_worker;
+use crate::sys::{AtomicU64, Mutex, Ordering, StallClock, is_worker};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -66,29 +65,15 @@ impl fmt::Display for SpillStats {
             "written bytes",
             "read bytes",
         ];
-        write!(f, "{:8}", "")?;
-        columns
-            .iter()
-            .try_for_each(|name| write!(f, " {name:>14}"))?;
-        write!(f, " {:>10}", "stalled")?;
-        for (name, tier) in [
-            ("device", self.device),
-            ("host", self.host),
-            ("file", self.file),
-            ("weights", self.weights),
-        ] {
-            let figures = [
-                tier.buffers,
-                tier.stored_bytes,
-                tier.peak_stored_bytes,
-                tier.written_bytes,
-                tier.read_bytes,
-            ];
-            write!(f, "\n{name:8}")?;
-            figures
-                .iter()
-                .try_for_each(|figure| write!(f, " {figure:14}"))?;
-            write!(f, " {:>10.1?}", tier.stalled)?;
+        let cell = |text: &dyn fmt::Display| format!(" {text:>14}");
+        let heads = columns.map(|name| cell(&name)).concat();
+        write!(f, "{:8}{heads} {:>10}", "", "stalled")?;
+        let tiers = [self.device, self.host, self.file, self.weights];
+        for (name, tier) in ["device", "host", "file", "weights"].into_iter().zip(tiers) {
+            let stored = [tier.buffers, tier.stored_bytes, tier.peak_stored_bytes];
+            let figures = stored.iter().chain([&tier.written_bytes, &tier.read_bytes]);
+            let cells: String = figures.map(|figure| cell(figure)).collect();
+            write!(f, "\n{name:8}{cells} {:>10.1?}", tier.stalled)?;
         }
         Ok(())
     }
@@ -96,7 +81,7 @@ impl fmt::Display for SpillStats {
 
 /// A [`Tier`], with weight files apart from the scratch file.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Shelf {
+pub(super) enum Shelf {
     Device,
     Host,
     File,
@@ -121,12 +106,16 @@ struct Lists {
 
 /// An entry may be dropped with the last handle that is taken from here, so none
 /// is dropped under the lock.
-#[derive(Default)]
-pub(crate) struct Registry {
+pub(super) struct Registry {
     lists: Mutex<Lists>,
-    /// Incremented with release once a copy on the device has been freed, and loaded
-    /// with acquire before a request that may need its memory.
-    departures: AtomicU64,
+    /// The device's count.
+    departures: Arc<AtomicU64>,
+}
+
+impl StallClock for Registry {
+    fn note_stall(&self, time: Duration) {
+        self.add_stall(Shelf::Device, time);
+    }
 }
 
 /// Keeps a buffer on a list until it is dropped.
@@ -139,6 +128,11 @@ pub(super) struct Listing {
 }
 
 impl Registry {
+    pub fn new(departures: Arc<AtomicU64>) -> Self {
+        let lists = Mutex::default();
+        Self { lists, departures }
+    }
+
     /// Lists a copy of `entry` on `shelf`; with `None`, lists it among the tagged.
     pub(super) fn list(
         self: &Arc<Self>,
@@ -209,10 +203,14 @@ impl Registry {
     pub fn stalling<T>(&self, shelf: Shelf, wait: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let outcome = wait();
-        if !is_worker() {
-            self.lists.lock().shelves[shelf as usize].stats.stalled += start.elapsed();
-        }
+        self.add_stall(shelf, start.elapsed());
         outcome
+    }
+
+    fn add_stall(&self, shelf: Shelf, time: Duration) {
+        if !is_worker() {
+            self.lists.lock().shelves[shelf as usize].stats.stalled += time;
+        }
     }
 }
 
@@ -245,7 +243,10 @@ impl Drop for Listing {
 impl Device {
     /// The figures of each tier, all read at one moment.
     pub fn spill_stats(&self) -> SpillStats {
-        let lists = self.shared().tiers.registry.lists.lock();
+        let Ok(tiers) = super::Tiers::of(self.device_state()) else {
+            return SpillStats::default();
+        };
+        let lists = tiers.registry.lists.lock();
         let [device, host, file, weights] = lists.shelves.each_ref().map(|list| list.stats);
         SpillStats {
             device,

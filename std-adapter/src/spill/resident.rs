@@ -1,8 +1,7 @@
 //! A spillable buffer's device memory.
 
 use super::registry::Listing;
-use crate::uses::Uses;
-use crate::view::Span;
+use crate::device::{AccessTracker, Span};
 use crate::{Buffer, SparseBuffer, View, ViewMut};
 use std::sync::Arc;
 
@@ -36,10 +35,7 @@ impl Memory {
     pub fn view(&self) -> View<'_> {
         match self {
             Self::Block(buffer) => buffer.into(),
-            Self::Range(range) => View {
-                span: span_of(range),
-                uses: &range.uses,
-            },
+            Self::Range(range) => View::new(&range.tracker, span_of(range)),
         }
     }
 
@@ -47,10 +43,10 @@ impl Memory {
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         match self {
             Self::Block(buffer) => buffer.into(),
-            Self::Range(range) => ViewMut {
-                span: span_of(range),
-                uses: &mut range.uses,
-            },
+            Self::Range(range) => {
+                let span = span_of(range);
+                ViewMut::new(&mut range.tracker, span)
+            }
         }
     }
 
@@ -63,14 +59,11 @@ impl Memory {
     }
 
     #[inline]
-    pub fn uses(&self) -> &Uses {
-        self.view().uses
+    pub fn tracker(&self) -> &AccessTracker {
+        self.view().tracker
     }
 }
 
 fn span_of(range: &SparseBuffer) -> Span {
-    Span {
-        address: range.address(),
-        len: range.len(),
-    }
+    Span::new(range.address(), range.len())
 }

@@ -28,11 +28,7 @@ impl Device {
     pub fn sleep(&self, tag: &str, contents: Contents) -> Result<u64, Error> {
         // Always in the registry's order, and as seekers until the last, whom no other claim waits for (X5).
         let claim = |entry: &Arc<Entry>| entry.claim_unpinned(Phase::Seeking);
-        let claims: Vec<_> = self
-            .tagged(tag)?
-            .iter()
-            .map(claim)
-            .collect::<Result<_, _>>()?;
+        let claims: Vec<_> = (self.tagged(tag)?.iter().map(claim)).collect::<Result<_, _>>()?;
         claims.iter().for_each(Claim::stop_seeking);
         if contents == Contents::Keep {
             claims.iter().try_for_each(Claim::copy_down)?;
@@ -48,8 +44,8 @@ impl Device {
             bytes += if fences.is_empty() { 0 } else { claim.0.len };
             work.extend(fences);
         }
-        (work.iter()).try_for_each(|fence| self.shared().wait(fence, None))?;
-        self.shared().central.lock().reap();
+        self.pool().wait_for_all(&work)?;
+        self.pool().reap();
         Ok(bytes)
     }
 
@@ -65,14 +61,13 @@ impl Device {
     }
 
     fn tagged(&self, tag: &str) -> Result<Vec<Arc<Entry>>, Error> {
-        let (shared, tag) = (self.shared(), Name::new(tag)?);
+        let (shared, tag) = (self.device_state(), Name::new(tag)?);
         shared.backend.pages().ok_or(Error::Unsupported("pages"))?;
-        let mut entries = shared.tiers.registry.tagged();
-        entries.retain(|entry| entry.tag == Some(tag));
+        let mut entries = super::Tiers::of(shared)?.registry.tagged();
+        entries.retain(|entry| entry.request.tag == Some(tag));
         if entries.iter().any(|entry| entry.address.is_none()) {
-            return Err(Error::InvalidArgument(
-                "a spillable buffer with this tag was not asked to keep its address",
-            ));
+            let why = "a spillable buffer with this tag was not asked to keep its address";
+            return Err(Error::InvalidArgument(why));
         }
         Ok(entries)
     }

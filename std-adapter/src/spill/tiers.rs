@@ -1,33 +1,21 @@
 //! A device's lower tiers, and what each owner is charged in them.
 
-use super::carry::Space;
-use super::lanes::Lanes;
+use super::copy_streams::CopyStreams;
+use super::file_frees::FileFrees;
+use super::file_io::Space;
 use super::registry::{Registry, Tier};
-use super::trash::Trash;
-use crate::device::AnyBackend;
-use crate::host_memory::HostMemory;
-use crate::sync::{AtomicU64, Mutex, Ordering, Turns};
-use crate::workers::Workers;
-use crate::{Budget, Device, DeviceBuilder, Error, Limit};
-use std::fmt;
+use crate::device::{DeviceState, Step};
+use crate::sys::{AtomicU64, Mutex, Ordering, Turns};
+use crate::{Budget, Device, Error, Limit};
 use std::sync::{Arc, Weak};
 
 type OpenSpace = Box<dyn FnOnce() -> Result<Box<dyn Space>, Error> + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct SpillSettings {
-    host: Option<Limit>,
-    pub(super) file: Option<OpenSpace>,
-    pub(super) file_limit: Option<Limit>,
-}
-
-impl DeviceBuilder {
-    /// Lets spillable buffers move to host memory, which is pinned on CUDA. At most
-    /// `limit` bytes of it are held, under a budget named `host tier`.
-    pub fn spill_to_host(mut self, limit: impl Into<Limit>) -> Self {
-        self.spill.host = Some(limit.into());
-        self
-    }
+    pub host: Option<Limit>,
+    pub file: Option<OpenSpace>,
+    pub file_limit: Option<Limit>,
 }
 
 pub(crate) struct Tiers {
@@ -38,31 +26,40 @@ pub(crate) struct Tiers {
     everyone: SpillOwner,
     owners: Mutex<Vec<Weak<Owner>>>,
     /// Buffers keep these alive, since streams keep the device alive.
-    pub(super) lanes: Mutex<Weak<Lanes>>,
-    pub trash: Arc<Trash>,
+    pub(super) copy_streams: Mutex<Weak<CopyStreams>>,
+    pub file_frees: Arc<FileFrees>,
     /// Counts pins. Relaxed, and a count may be lost: it only ranks victims.
     clock: AtomicU64,
 }
 
 impl Tiers {
-    pub fn new(
-        backend: &AnyBackend,
-        settings: SpillSettings,
-        workers: &Workers,
-    ) -> Result<Self, Error> {
+    /// The device's tiers, which are made with `settings` if it has none yet.
+    pub fn install(device: &DeviceState, settings: SpillSettings) -> Result<Arc<Self>, Error> {
+        let mut kept = device.spill_tiers.lock();
+        if let Some(tiers) = kept.clone().and_then(|it| it.downcast().ok()) {
+            return Ok(tiers);
+        }
+        let tiers = Arc::new(Self::new(device, settings)?);
+        device.add_reclaimer(Step::Spilling, &tiers);
+        *kept = Some(tiers.clone());
+        Ok(tiers)
+    }
+
+    pub(super) fn of(device: &DeviceState) -> Result<Arc<Self>, Error> {
+        Self::install(device, SpillSettings::default())
+    }
+
+    fn new(device: &DeviceState, settings: SpillSettings) -> Result<Self, Error> {
         if settings.file.is_none() && settings.file_limit.is_some() {
-            return Err(Error::InvalidArgument(
-                "the file tier has a limit, but no directory",
-            ));
+            let why = "the file tier has a limit, but no directory";
+            return Err(Error::InvalidArgument(why));
         }
         let host = |limit| {
-            Device::builder(HostMemory::of(backend)?)
-                .held_within(&Budget::new("host tier", limit)?)
-                .record(crate::Recording::off())
-                .build()
+            device
+                .new_host_pool(Budget::new("host tier", limit)?.child("device", Limit::Unlimited)?)
         };
         Ok(Self {
-            registry: Arc::default(),
+            registry: Arc::new(Registry::new(device.departures.clone())),
             host: settings.host.map(host).transpose()?,
             file: settings.file.map(|open| open()).transpose()?,
             everyone: SpillOwner(Arc::new(Owner {
@@ -70,11 +67,11 @@ impl Tiers {
                 host: Budget::new("host tier", Limit::Unlimited)?,
                 file: Budget::new("file tier", settings.file_limit.unwrap_or(Limit::Unlimited))?,
                 parent: None,
-                turns: Turns::new(),
+                turns: Turns::default(),
             })),
             owners: Mutex::default(),
-            lanes: Mutex::default(),
-            trash: Trash::new(workers.clone()),
+            copy_streams: Mutex::default(),
+            file_frees: FileFrees::new(device.workers.clone()),
             clock: AtomicU64::new(0),
         })
     }
@@ -108,7 +105,7 @@ impl Tiers {
             host: below(&parent.0.host)?,
             file: below(&parent.0.file)?,
             parent: Some(parent),
-            turns: Turns::new(),
+            turns: Turns::default(),
         });
         owners.push(Arc::downgrade(&owner));
         Ok(SpillOwner(owner))
@@ -117,7 +114,7 @@ impl Tiers {
 
 impl Drop for Tiers {
     fn drop(&mut self) {
-        self.trash.empty();
+        self.file_frees.finish();
     }
 }
 
@@ -163,14 +160,12 @@ impl SpillOwner {
     }
 }
 
-impl fmt::Debug for SpillOwner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SpillOwner")
-            .field("host", &self.0.host)
-            .field("file", &self.0.file)
-            .finish()
-    }
-}
+debug_as!(
+    SpillOwner,
+    |it| "SpillOwner {{ host: {:?}, file: {:?} }}",
+    it.0.host,
+    it.0.file
+);
 
 impl Device {
     /// The lower tiers' accounts of the spillable buffers that are charged to `budget`.
@@ -178,6 +173,6 @@ impl Device {
     /// # Errors
     /// [`Error::InvalidArgument`] if it is nested 64 deep.
     pub fn spill_owner(&self, budget: &Budget) -> Result<SpillOwner, Error> {
-        self.shared().tiers.owner(Some(budget))
+        Tiers::of(self.device_state())?.owner(Some(budget))
     }
 }

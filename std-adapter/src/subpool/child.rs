@@ -5,39 +5,33 @@
 //! K2. Its marks are on the device's timelines, so the core's rules for reuse apply.
 
 use super::parent::{Answers, Cut, Ledger, Parent};
-use crate::deferred::{Deferred, DeferredBlocks};
-use crate::line::Fence;
-use crate::request::Flags;
-use crate::sync::Mutex;
-use crate::uses::Uses;
-use crate::{Budget, Buffer, Device, Error, Request, Stream};
+use crate::device::{
+    AccessTracker, Flags, Need, OwnedRequest, Reclaimer, Step, reclaiming, record_free, refuser,
+};
+use crate::pool::{Caller, FreedBlocks, Timelines};
+use crate::sys::Mutex;
+use crate::timeline::{Deferred, Fence};
+use crate::{Buffer, Device, Error, Request, Stream};
 use std::mem::take;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use stowmem_core::internal::PoolInternals;
-use stowmem_core::{Block, Mark, Name, Placement, Pool};
+use stowmem_core::{Block, Mark, Placement, Pool, Progress};
 
-/// What the device and the pieces ask of a pool, whatever its placement.
-pub(crate) trait Lender: Send + Sync {
-    fn take_back(&self, block: Block, requested_bytes: u64, uses: &mut Uses);
-
-    /// Gives the device all that is idle, and says how many bytes that was.
-    fn give_up(&self, may_block: bool, within: Option<&Budget>) -> Result<u64, Error>;
+/// What the pieces ask of a pool, whatever its placement.
+pub(super) trait Lender: Send + Sync {
+    fn take_back(&self, block: Block, requested_bytes: u64, tracker: &mut AccessTracker);
 }
-
-/// A device's pools.
-pub(crate) type Lenders = Mutex<Vec<Weak<dyn Lender>>>;
 
 pub(super) struct Child<P: Placement> {
     pub device: Device,
-    tag: Option<Name>,
-    budget: Option<Budget>,
-    long_lived: bool,
+    /// Has the tag, budget and lifetime that its memory is asked of the device with.
+    like: OwnedRequest,
     state: Mutex<State<P>>,
 }
 
 struct State<P: Placement> {
     pool: Pool<P, Parent>,
-    deferred: DeferredBlocks,
+    deferred: FreedBlocks,
 }
 
 impl<P: Placement> State<P> {
@@ -51,16 +45,10 @@ impl<P: Placement> State<P> {
     }
 
     fn reap(&mut self, device: &Device) {
-        let blocks = self
-            .deferred
-            .reap(&mut device.shared().central.lock().lines);
-        blocks
-            .into_iter()
-            .for_each(|(block, mark)| self.put(block, mark));
-    }
-
-    fn unfinished(&self) -> Vec<Fence> {
-        self.deferred.fences().cloned().collect()
+        let reap = |all: &mut Timelines| all.begin_round(None).reap(&mut self.deferred);
+        for (block, mark) in device.pool().with_timelines(reap) {
+            self.put(block, mark);
+        }
     }
 }
 
@@ -68,22 +56,17 @@ impl<P: Placement + 'static> Child<P>
 where
     Self: Send + Sync,
 {
-    /// Its memory is asked of the device with the tag, budget and lifetime of `like`.
     pub fn new(device: &Device, placement: P, like: Request<'_>) -> Result<Arc<Self>, Error> {
         device.0.budget_for(&like)?;
         let child = Arc::new(Self {
             device: device.clone(),
-            tag: like.block.tag_name().map(Name::new).transpose()?,
-            budget: like.budget.cloned(),
-            long_lived: like.block.is_long_lived(),
+            like: OwnedRequest::new(&like)?,
             state: Mutex::new(State {
                 pool: Pool::new(placement, Parent::default()),
-                deferred: DeferredBlocks::default(),
+                deferred: Deferred::default(),
             }),
         });
-        let mut lenders = device.shared().lenders.lock();
-        lenders.retain(|lender| lender.strong_count() > 0);
-        lenders.push(Arc::downgrade(&child) as Weak<dyn Lender>);
+        (device.device_state()).add_reclaimer(Step::IdlePools, &child);
         Ok(child)
     }
 }
@@ -96,10 +79,22 @@ impl<P: Placement> Child<P> {
         let released = take(&mut state.ledger().released);
         drop(state);
         for (buffer, mark) in released {
-            let fence = self.device.shared().central.lock().lines.fence(mark);
+            let fence = self.fence(mark);
             Cut::into_inner(buffer).free_after(vec![fence]);
         }
         outcome
+    }
+
+    fn fence(&self, mark: Mark) -> Fence {
+        self.device.pool().with_timelines(|all| all.fence(mark))
+    }
+
+    fn with_progress<R>(
+        &self,
+        caller: Option<Caller>,
+        section: impl FnOnce(&mut dyn Progress) -> R,
+    ) -> R {
+        (self.device.pool()).with_timelines(|all| section(all.begin_round(caller)))
     }
 
     pub fn look<R>(&self, look: impl FnOnce(&Pool<P, Parent>) -> R) -> R {
@@ -110,23 +105,25 @@ impl<P: Placement> Child<P> {
     }
 
     pub fn alloc(&self, stream: &Stream, request: &Request<'_>) -> Result<Block, Error> {
-        let block = request.block.on(stream.timeline());
+        let block = request.block.on(stream.timeline_id());
         if let Some(block) = self.state.lock().pool.try_alloc(&block) {
             return Ok(block);
         }
-        stream.with_handler(request, || self.alloc_slowly(stream, request))
+        reclaiming(Step::Handler, stream, request, || {
+            self.alloc_slowly(stream, request)
+        })
     }
 
     fn alloc_slowly(&self, stream: &Stream, request: &Request<'_>) -> Result<Block, Error> {
-        let shared = self.device.shared();
-        let block = request.block.on(stream.timeline());
+        let block = request.block.on(stream.timeline_id());
         let mut answers = Answers::new();
         loop {
             let (outcome, wanted) = self.with(|state| {
                 state.reap(&self.device);
                 state.ledger().answers = take(&mut answers);
-                let lines = &mut shared.central.lock().lines;
-                let outcome = (state.pool).alloc_with(block, &mut lines.progress(Some(stream)));
+                let outcome = self.with_progress(Some(stream.as_caller()), |it| {
+                    state.pool.alloc_with(block, it)
+                });
                 answers = take(&mut state.ledger().answers);
                 (outcome, state.ledger().wanted.take())
             });
@@ -140,8 +137,8 @@ impl<P: Placement> Child<P> {
                             answer.as_ref().err() != Some(&Error::WouldBlock { mark })
                         }) =>
                 {
-                    let fence = shared.central.lock().lines.fence(mark);
-                    shared.wait(&fence, Some(stream))?;
+                    let fence = self.fence(mark);
+                    stream.pool().wait(&fence, Some(stream.as_caller()))?;
                 }
                 (outcome, _) => return outcome,
             }
@@ -149,33 +146,24 @@ impl<P: Placement> Child<P> {
     }
 
     fn growth(&self, (size, align): (u64, u64), flags: Flags) -> Request<'_> {
-        let mut request = Request::new(size).align(align);
-        request.budget = self.budget.as_ref();
-        request.flags = (flags & Flags::NEVER_BLOCK) | Flags::NO_HANDLER | Flags::UNATTACHED;
-        if let Some(tag) = &self.tag {
-            request = request.tag(tag.as_str());
-        }
-        if self.long_lived {
-            request = request.long_lived();
-        }
-        request
+        let flags = (flags & Flags::NEVER_BLOCK) | Flags::NO_HANDLER | Flags::UNATTACHED;
+        (self.like.get().with_len(size).align(align)).with_flags(flags)
     }
 
-    pub fn trim(&self, may_block: bool) -> Result<u64, Error> {
-        let shared = self.device.shared();
+    /// Gives the device all that is idle, and says how many bytes that was.
+    pub fn give_up(&self, may_block: bool) -> Result<u64, Error> {
+        let pool = self.device.pool();
         if may_block {
-            let fences = self.with(|state| {
-                let mut fences = shared.central.lock().lines.on_free_blocks(&state.pool);
-                fences.extend(state.unfinished());
+            pool.wait_for_all(&self.with(|state| {
+                let mut fences = pool.with_timelines(|all| all.on_free_blocks(&state.pool));
+                fences.extend(state.deferred.fences());
                 fences
-            });
-            (fences.iter()).try_for_each(|fence| shared.wait(fence, None))?;
+            }))?;
         }
         self.with(|state| {
             let before = state.pool.stats().held_bytes.current;
             state.reap(&self.device);
-            let lines = &mut shared.central.lock().lines;
-            state.pool.trim_with(0, &mut lines.progress(None))?;
+            self.with_progress(None, |it| state.pool.trim_with(0, it))?;
             Ok(before - state.pool.stats().held_bytes.current)
         })
     }
@@ -185,40 +173,47 @@ impl<P: Placement> Lender for Child<P>
 where
     Self: Send + Sync,
 {
-    fn take_back(&self, block: Block, requested_bytes: u64, uses: &mut Uses) {
-        match uses.only().map(|stream| stream.line().mark()) {
+    fn take_back(&self, block: Block, requested_bytes: u64, tracker: &mut AccessTracker) {
+        match tracker.only().map(|stream| stream.timeline().mark()) {
             Some(mark) => self.with(|state| state.put(block, mark)),
             None => {
-                let deferred = Deferred {
-                    block,
-                    requested_bytes,
-                    fences: uses.last_fences(),
-                };
+                let (freed, fences) = ((block, requested_bytes), tracker.last_fences());
                 self.with(|state| {
-                    if state.deferred.push(deferred) {
+                    state.deferred.push(freed, fences);
+                    if state.deferred.len().is_power_of_two() {
                         state.reap(&self.device);
                     }
                 });
             }
         }
     }
+}
 
-    fn give_up(&self, may_block: bool, within: Option<&Budget>) -> Result<u64, Error> {
-        let charged = (self.budget.as_ref()).or(self.device.shared().budget.as_ref());
-        if within.is_some_and(|all| !charged.is_some_and(|own| own.is_within(all))) {
-            return Ok(0);
-        }
-        self.trim(may_block)
+impl<P: Placement> Reclaimer for Child<P>
+where
+    Self: Send + Sync,
+{
+    /// If a budget refused, a pool that is charged elsewhere can't help, and its work is not worth a wait.
+    fn reclaim(&self, need: &mut Need<'_>) -> Result<bool, Error> {
+        let charged = self.device.0.budget_for(&self.like.get())?;
+        let can_help = refuser(need.charged(), &need.error)
+            .is_none_or(|all| charged.is_some_and(|own| own.is_within(all)));
+        Ok(can_help && self.give_up(need.may_block())? > 0)
+    }
+
+    fn trim(&self) -> Result<(), Error> {
+        self.give_up(true).map(drop)
     }
 }
 
 impl<P: Placement> Drop for Child<P> {
     fn drop(&mut self) {
         // What a trim leaves has work on several streams, and any of them may be one.
-        let _ = self.trim(false);
+        let _ = self.give_up(false);
         let state = self.state.get_mut();
-        let (held, mut fences) = (take(&mut state.ledger().held), state.unfinished());
-        fences.extend(self.device.fences_from(0));
+        let held = take(&mut state.ledger().held);
+        let mut fences = self.device.pool().with_timelines(|all| all.fences_from(0));
+        fences.extend(state.deferred.fences());
         for buffer in held.into_values() {
             Cut::into_inner(buffer).free_after(fences.clone());
         }
@@ -228,23 +223,12 @@ impl<P: Placement> Drop for Child<P> {
 impl Buffer {
     /// Frees the buffer after `fences`, as well as its own uses.
     fn free_after(mut self, mut fences: Vec<Fence>) {
-        let home = &self.uses.home;
-        fences.retain(|it| !Arc::ptr_eq(&it.line, home.line()) && !it.line.has_finished(it.epoch));
+        let home = &self.tracker.home;
+        fences.retain(|it| !it.is_on(home.timeline()) && !it.has_finished());
         if let Some(memory) = self.memory.take_if(|_| !fences.is_empty()) {
-            fences.extend(self.uses.last_fences());
-            home.record_free(&memory);
+            fences.extend(self.tracker.last_fences());
+            record_free(home, &memory);
             home.put_after(memory, fences);
         }
-    }
-}
-
-impl Device {
-    /// Has the device's pools give back their idle memory, or just those that are charged
-    /// `within` a budget: the work of others is not worth a wait. Says whether any did.
-    pub(crate) fn reclaim(&self, may_block: bool, within: Option<&Budget>) -> Result<bool, Error> {
-        let lenders = self.shared().lenders.lock().clone();
-        (lenders.iter().filter_map(Weak::upgrade)).try_fold(false, |any, lender| {
-            Ok(any | (lender.give_up(may_block, within)? > 0))
-        })
     }
 }

@@ -4,11 +4,9 @@ mod child;
 mod parent;
 mod piece;
 
-pub(crate) use child::Lenders;
-pub use piece::Piece;
-
 use crate::{Budget, Device, Error, Limit, Request, Stream};
 use child::Child;
+pub use piece::Piece;
 use std::fmt;
 use std::sync::Arc;
 use stowmem_core::{Growing, PoolStats, SizeClasses, Stack, StackStats, TagStats};
@@ -143,7 +141,7 @@ macro_rules! pool_methods {
             /// # Errors
             /// The backend's, from a wait for pieces that several streams used.
             pub fn trim(&self) -> Result<u64, Error> {
-                self.0.trim(true)
+                self.0.give_up(true)
             }
 
             /// Its accounts. The bytes held are those that it has from the device.
@@ -169,11 +167,7 @@ macro_rules! pool_methods {
             }
         }
 
-        impl fmt::Debug for $pool {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                (f.debug_tuple(stringify!($pool)).field(&self.stats())).finish()
-            }
-        }
+        debug_as!($pool, |it| "{}({:?})", stringify!($pool), it.stats());
     };
 }
 

@@ -4,7 +4,7 @@
 //! made under the pool's lock. This backend only notes what it was asked for. The
 //! caller gets that with the lock released, offers it, and asks the pool again.
 
-use crate::cache::GRANULE;
+use crate::pool::GRANULE;
 use crate::{Backend, Buffer, Error};
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -49,7 +49,7 @@ unsafe impl Backend for Parent {
         ledger.answers[at].1.as_ref().map_err(|&refusal| refusal)?;
         let buffer = ledger.answers.swap_remove(at).1?;
         let mut region = Region::new(buffer.address(), buffer.len());
-        region.mark = buffer.uses.home.line().mark();
+        region.mark = buffer.tracker.home.timeline().mark();
         ledger.held.insert(region.address, Cut::new(buffer));
         Ok(region)
     }

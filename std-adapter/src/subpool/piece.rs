@@ -1,11 +1,8 @@
 //! What a stack or a class pool hands out.
 
 use super::child::{Child, Lender};
-use crate::request::Flags;
-use crate::uses::Uses;
-use crate::view::{Span, writable};
+use crate::device::{AccessTracker, Flags, Span, writable};
 use crate::{Error, Request, Stream, View, ViewMut};
-use std::fmt;
 use std::sync::Arc;
 use stowmem_core::{Block, Placement};
 
@@ -13,7 +10,7 @@ use stowmem_core::{Block, Placement};
 /// which it goes back to, in stream order, when this is dropped.
 /// References to it convert to views, as a buffer's do.
 pub struct Piece {
-    uses: Uses,
+    tracker: AccessTracker,
     span: Span,
     /// `None` only during the drop.
     block: Option<Block>,
@@ -29,24 +26,19 @@ impl Piece {
     where
         Child<P>: Lender,
     {
-        if !stream.is_on_device_of(&child.device.0) {
-            return Err(Error::ForeignHandle);
-        }
+        stream.require_same_device(&child.device.0)?;
         if request.budget.is_some() {
             let why = "a pool's memory is charged to the budget that it was made with";
             return Err(Error::InvalidArgument(why));
         }
         // A stream that is being captured is never on the fast path.
-        if !stream.0.detours.get().is_empty() {
+        if !stream.slow_path_reasons().is_empty() {
             stream.enter_uncaptured()?;
         }
         let block = child.alloc(stream, request)?;
         let mut piece = Self {
-            uses: Uses::new(stream.clone()),
-            span: Span {
-                address: block.address(),
-                len: request.len(),
-            },
+            tracker: AccessTracker::new(stream.clone()),
+            span: Span::new(block.address(), request.len()),
             block: Some(block),
             lender: child.clone(),
         };
@@ -69,7 +61,7 @@ impl Piece {
 
     /// As [`Buffer::record_use`](crate::Buffer::record_use).
     pub fn record_use(&self, stream: &Stream) {
-        self.uses.record(stream);
+        self.tracker.record(stream);
     }
 }
 
@@ -78,25 +70,27 @@ writable!(Piece);
 impl Drop for Piece {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
-            self.lender.take_back(block, self.span.len, &mut self.uses);
+            self.lender
+                .take_back(block, self.span.len, &mut self.tracker);
         }
     }
 }
 
-impl fmt::Debug for Piece {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Piece({} bytes at {:#x})", self.len(), self.address())
-    }
-}
+debug_as!(
+    Piece,
+    |it| "Piece({} bytes at {:#x})",
+    it.len(),
+    it.address()
+);
 
 impl<'a> From<&'a Piece> for View<'a> {
-    fn from(Piece { uses, span, .. }: &'a Piece) -> Self {
-        Self { uses, span: *span }
+    fn from(Piece { tracker, span, .. }: &'a Piece) -> Self {
+        Self::new(tracker, *span)
     }
 }
 
 impl<'a> From<&'a mut Piece> for ViewMut<'a> {
-    fn from(Piece { uses, span, .. }: &'a mut Piece) -> Self {
-        Self { uses, span: *span }
+    fn from(Piece { tracker, span, .. }: &'a mut Piece) -> Self {
+        Self::new(tracker, *span)
     }
 }

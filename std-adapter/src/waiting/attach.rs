@@ -1,7 +1,6 @@
 //! A reservation that a stream's requests draw on without naming it.
 
-use crate::detour::Detour;
-use crate::request::Flags;
+use crate::device::SlowPathReasons;
 use crate::{Budget, Error, Limit, Rejected, Request, Reservation, Stream};
 use stowmem_core::internal::Account;
 
@@ -50,19 +49,11 @@ impl Stream {
         }
         let account = Account::new(reservation, "attached reservation")?;
         *attached = Some(account.budget().clone());
-        self.0.detours.set(Detour::ATTACHED, true);
+        self.toggle(SlowPathReasons::ATTACHED);
         Ok(Attachment {
             stream: self.clone(),
             account,
         })
-    }
-
-    /// The attached reservation's budget, if `request` is to draw on it.
-    pub(crate) fn attached_for(&self, request: &Request<'_>) -> Option<Budget> {
-        let draws = request.budget.is_none()
-            && !request.flags.contains(Flags::UNATTACHED)
-            && self.0.detours.get().contains(Detour::ATTACHED);
-        draws.then(|| self.0.attached.lock().clone())?
     }
 }
 
@@ -89,6 +80,6 @@ impl Drop for Attachment {
     fn drop(&mut self) {
         let mut attached = self.stream.0.attached.lock();
         *attached = None;
-        self.stream.0.detours.set(Detour::ATTACHED, false);
+        self.stream.toggle(SlowPathReasons::ATTACHED);
     }
 }

@@ -1,7 +1,7 @@
 //! Blocking on one of this crate's futures, with no executor.
 
 use crate::Error;
-use crate::sync::{Condvar, Mutex};
+use crate::sys::{Condvar, Mutex};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};

@@ -7,16 +7,15 @@
 mod attach;
 mod block;
 
+use crate::device::{Flags, OwnedRequest};
+use crate::pool::GRANULE;
+use crate::sys::Share;
+use crate::{Buffer, Error, Event, Pending, Request, Stream};
 pub use attach::Attachment;
 pub use block::Wait;
-
-use crate::cache::GRANULE;
-use crate::request::Flags;
-use crate::workers::Share;
-use crate::{Buffer, Error, Event, Pending, Request, Stream};
 use std::sync::Arc;
+use stowmem_core::Mark;
 use stowmem_core::backend::EventKind;
-use stowmem_core::{Mark, Name};
 
 impl Stream {
     /// As [`Stream::alloc`], but it waits in line for the request's budget, and its
@@ -44,11 +43,7 @@ impl Stream {
     /// [`Error::InvalidArgument`] on a [borrowed](crate::Device::borrow_stream) stream.
     pub async fn alloc_async<'r>(&self, request: impl Into<Request<'r>>) -> Result<Buffer, Error> {
         let request = request.into();
-        if self.is_borrowed() {
-            return Err(Error::InvalidArgument(
-                "a borrowed stream can't be used after the call that passes it",
-            ));
-        }
+        self.refuse_borrowed()?;
         self.enter()?;
         let attached = self.attached_for(&request);
         let mut request = request.or_budget(attached.as_ref());
@@ -70,12 +65,12 @@ impl Stream {
     /// Ends when the work queued on the stream so far has, with the result that
     /// [`Stream::synchronize`] would give. Await it on any executor.
     pub fn synchronize_async(&self) -> Pending {
-        let panics = self.line().panics.clone();
+        let panics = self.timeline().panics.clone();
         match self.sleepers_event() {
             Ok(event) if event.is_finished() == Ok(true) => Pending::ready(panics.report()),
             Ok(event) => {
                 let watch = move || event.synchronize().and(panics.report());
-                (self.shared().workers).start(Share::Watches(self.id()), None, watch)
+                (self.device_state().workers).start(Share::Watches(self.id()), None, watch)
             }
             Err(error) => Pending::ready(Err(error)),
         }
@@ -97,37 +92,30 @@ impl Stream {
         let mark = match call(self, &request.never_block()) {
             Err(Error::WouldBlock { mark }) => mark,
             // The handler may yet make room, and may block in doing so.
-            Err(error) if error.is_shortage() && self.shared().handler.is_some() => Mark::IDLE,
+            Err(error) if error.is_shortage() && self.device_state().handler.is_some() => {
+                Mark::IDLE
+            }
             outcome => return outcome,
         };
-        let (stream, budget) = (self.clone(), request.budget.cloned());
-        let tag = request.block.tag_name().map(Name::new).transpose()?;
-        let plain = request.without_references();
-        let share = Share::Allocations(budget.clone(), self.id());
+        let (stream, request) = (self.clone(), OwnedRequest::new(request)?);
+        let share = Share::Allocations(request.budget.clone(), self.id());
         let wanted = Arc::new(());
         let caller = Arc::downgrade(&wanted);
         let job = move || {
-            let request = plain.or_budget(budget.as_ref());
             stream.sleep_until(mark)?;
             // Nothing is evicted for a future that has been dropped, and nobody sees this error.
             caller.upgrade().ok_or(Error::TimedOut)?;
-            call(
-                &stream,
-                &tag.as_ref()
-                    .map_or(request, |tag| request.tag(tag.as_str())),
-            )
+            call(&stream, &request.get())
         };
-        self.shared().workers.start(share, None, job).await
+        self.device_state().workers.start(share, None, job).await
     }
 
-    /// Waits for `mark`. A wait on the line's own events would spin, on CUDA.
+    /// Waits for `mark`. A wait on the timeline's own events would spin, on CUDA.
     fn sleep_until(&self, mark: Mark) -> Result<(), Error> {
-        let central = self.shared().central.lock();
-        let is_ours = !mark.is_idle() && mark.timeline().index() < central.lines.slots.len();
-        let Some(fence) = is_ours.then(|| central.lines.fence(mark)) else {
-            return Ok(());
-        };
-        drop(central);
+        let fence = self.pool().with_timelines(|all| {
+            (!mark.is_idle() && mark.timeline().index() < all.slots.len()).then(|| all.fence(mark))
+        });
+        let Some(fence) = fence else { return Ok(()) };
         let watcher = self.device().new_stream()?;
         watcher.order_after(&fence)?;
         watcher.sleepers_event()?.synchronize()

@@ -41,7 +41,7 @@ unsafe impl<P: Placement, B: Backend, C: Budgeting, L: Lock> Backend for LockedP
                 .copied()
                 .unwrap_or_default();
             let mark = latest
-                .join(inner.pool.accounts.inherited)
+                .join(inner.pool.source.accounts.inherited)
                 .unwrap_or(latest)
                 .settled(progress);
             let token = [

@@ -117,9 +117,9 @@ impl<P: Placement, B: Backend, C: Budgeting, L: Lock> LockedPool<P, B, C, L> {
     fn with<R>(&self, mark: Mark, section: impl FnOnce(&mut Inner<P, B, C>) -> R) -> R {
         self.inner.with(|inner| {
             // SAFETY: by K1 the pool is used only within this call, while `self` is borrowed.
-            unsafe { inner.pool.backend.point_at(&self.backend) };
+            unsafe { inner.pool.source.backend.point_at(&self.backend) };
             inner.note(mark);
-            let inherited = core::mem::take(&mut inner.pool.accounts.inherited);
+            let inherited = core::mem::take(&mut inner.pool.source.accounts.inherited);
             inner.note(inherited);
             section(inner)
         })

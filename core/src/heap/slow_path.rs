@@ -1,0 +1,246 @@
+//! What the heap tries, in order, when a timeline's own free blocks fail it.
+//!
+//! 1. Blocks that other timelines have finished with.
+//! 2. New memory, within the slack.
+//! 3. Blocks of other timelines, behind a wait on the device.
+//! 4. Idle memory moved to where it is needed, then new memory past the slack.
+//! 5. A block from another zone.
+//! 6. The caller's wait for queued work: [`Error::WouldBlock`].
+//! 7. All idle memory given back, and just the missing pages taken again.
+
+use super::access::{HeapAccess, Site, SlowPath, Turn};
+use super::search::{Effort, Found, Want, Window};
+use crate::block::TagId;
+use crate::{Block, Error, Request};
+
+/// How large to make a new segment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fit {
+    /// In large pieces, which save driver calls.
+    Roomy,
+    /// No more than the request needs.
+    Exact,
+}
+
+impl<A: HeapAccess> SlowPath<A> {
+    /// Serves a checked request of `size` bytes by any means short of blocking.
+    pub fn alloc(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Result<Block, Error> {
+        let heap = self.heap_mut();
+        heap.layout.open(request.timeline())?;
+        if heap.layout.restock()
+            && let Some(block) = crate::placement::Place::take(heap, request, size, tag)
+        {
+            return Ok(block);
+        }
+        let want = &self.heap().want(request, size, tag, self.supply());
+        let held_before = self.supply().held_bytes();
+        self.judge_tightness(want);
+        let outcome = match self.try_cheaply(want) {
+            // Idle memory takes up bookkeeping too.
+            Err(Error::BookkeepingFull { .. }) => self.try_everything(want),
+            // With no turn to be had, memory that is backed already may still serve.
+            Err(Error::WouldBlock { mark }) if mark.is_idle() => self.try_everything(want),
+            Err(error) if error.is_out_of_memory() => self.try_everything(want),
+            outcome => outcome,
+        };
+        // A caller that waits will be back, and can use what was mapped so far.
+        if !matches!(outcome, Ok(_) | Err(Error::WouldBlock { .. })) {
+            // The first error is the cause. What can't be given back stays idle.
+            let _ = self.trim(held_before);
+        }
+        outcome
+    }
+
+    fn search(&mut self, want: &Want, effort: Effort) -> Found {
+        let (layout, progress) = self.layout();
+        layout.search(want, effort, progress)
+    }
+
+    fn try_cheaply(&mut self, want: &Want) -> Result<Block, Error> {
+        let (layout, progress) = self.layout();
+        if let Some(window) = layout.finished_hole(want, progress) {
+            return self.fill(window, want);
+        }
+        let found = self.search(want, Effort::Brief);
+        if let Some(window) = found.ready.filter(|window| window.missing_bytes == 0) {
+            return self.fill(window, want);
+        }
+        self.refuse_if_doomed(want)?;
+        let growth = if self.is_paged() {
+            found.ready.map(|window| window.missing_bytes)
+        } else {
+            Some(want.size)
+        };
+        let room = if self.heap().policy.wait_only_when_full {
+            self.spare_bytes()
+        } else {
+            self.slack_bytes(want)
+        };
+        let window = if growth.is_some_and(|bytes| bytes <= room) {
+            found.ready
+        } else {
+            found.cheapest()
+        };
+        match window {
+            Some(window) => self.fill(window, want),
+            None => self.extend(want, Fit::Roomy),
+        }
+    }
+
+    fn try_everything(&mut self, want: &Want) -> Result<Block, Error> {
+        let verdict = self.refuse_if_doomed(want);
+        if verdict.is_ok()
+            && let Some(window) = self.search(want, Effort::Thorough).backed()
+        {
+            return self.fill(window, want);
+        }
+        if let Err(error @ Error::NeverFits { .. }) = verdict {
+            return Err(error);
+        }
+        self.access.take_turn(Turn::Alone)?;
+        verdict?;
+        self.refuse_if_waiting()?;
+        self.trim(0)?;
+        let outcome = match self.search(want, Effort::Thorough).cheapest() {
+            Some(window) => self.fill(window, want),
+            None => self.extend(want, Fit::Exact),
+        };
+        outcome.map_err(|error| self.explain(error, want))
+    }
+
+    /// Backs what a window lacks, and hands it out.
+    fn fill(&mut self, window: Window, want: &Want) -> Result<Block, Error> {
+        let mut from = window.first;
+        // Refining can wait: a request that needs no backing joins no other thread in the backend.
+        let refines = self.heap().fine_bytes > 0 && self.access.is_quiet();
+        if refines || window.missing_bytes > 0 {
+            let site = Site {
+                anchor: self.heap().layout.anchor(from),
+                span: window.start..window.start + want.size,
+                want: *want,
+            };
+            from = self.back(site, refines)?;
+        }
+        let (layout, progress) = self.layout();
+        layout.claim(from, window.start, want, progress)
+    }
+
+    /// Serves a request from a new range.
+    fn extend(&mut self, want: &Want, fit: Fit) -> Result<Block, Error> {
+        if !self.is_paged() {
+            return self.add_segment(want, fit);
+        }
+        let sentinel = self.reserve(want)?;
+        let range = self.heap().layout.node(sentinel);
+        let start = range.address.next_multiple_of(want.align);
+        self.fill(Window::unbacked(range.after, start, want), want)
+    }
+
+    fn is_paged(&self) -> bool {
+        self.heap().page_size(self.supply()).is_some()
+    }
+
+    /// Names the work on the largest free block that is not yet idle, if there is one.
+    pub fn refuse_if_waiting(&mut self) -> Result<(), Error> {
+        let (layout, progress) = self.layout();
+        (layout.unfinished(progress)).map_or(Ok(()), |mark| Err(Error::WouldBlock { mark }))
+    }
+
+    /// Fails with no driver call and no wait if the live bytes alone leave no room.
+    pub(super) fn refuse_if_doomed(&self, want: &Want) -> Result<(), Error> {
+        let requested_bytes = want.tenant.requested_bytes;
+        let capacity_bytes = self.capacity_bytes();
+        if want.size > capacity_bytes {
+            return Err(Error::NeverFits {
+                requested_bytes,
+                capacity_bytes,
+            });
+        }
+        let idle_bytes = self.idle_bytes();
+        let free_bytes = idle_bytes.saturating_add(self.spare_bytes());
+        if want.size <= free_bytes {
+            return Ok(());
+        }
+        let over_limit = self.supply().refusal(want.size - idle_bytes);
+        Err(restate(
+            over_limit.unwrap_or(Error::DeviceFull {
+                requested_bytes,
+                free_bytes,
+            }),
+            want,
+        ))
+    }
+
+    /// Restates a refusal of some piece of memory as one of the request.
+    fn explain(&self, error: Error, want: &Want) -> Error {
+        let layout = &self.heap().layout;
+        match error {
+            Error::DeviceFull { free_bytes, .. } => layout.shortage(want, free_bytes),
+            Error::NeverFits { .. } if self.supply().live_bytes() > 0 => {
+                layout.shortage(want, self.spare_bytes())
+            }
+            _ => restate(error, want),
+        }
+    }
+
+    pub fn capacity_bytes(&self) -> u64 {
+        self.supply().backend().capacity().unwrap_or(u64::MAX)
+    }
+
+    /// The bytes that are held, and not handed out.
+    pub fn idle_bytes(&self) -> u64 {
+        (self.supply().held_bytes()).saturating_sub(self.supply().live_bytes())
+    }
+
+    /// The most that the heap could take on top of what it holds.
+    pub fn spare_bytes(&self) -> u64 {
+        self.capacity_bytes()
+            .saturating_sub(self.supply().held_bytes())
+            .min(self.supply().headroom_bytes())
+    }
+
+    /// The most that the heap could hold.
+    pub(super) fn ceiling_bytes(&self) -> u64 {
+        (self.supply().held_bytes()).saturating_add(self.spare_bytes())
+    }
+
+    /// The most bytes that will ever have been live, once the request is served.
+    pub(super) fn live_peak_bytes(&self, want: &Want) -> u64 {
+        let supply = self.supply();
+        (supply.live_peak_bytes()).max(supply.live_bytes().saturating_add(want.size))
+    }
+
+    /// What the heap may take before it should reuse idle memory instead.
+    pub(super) fn slack_bytes(&self, want: &Want) -> u64 {
+        let (peak, percent) = (self.live_peak_bytes(want), self.heap().policy.slack_percent);
+        let allowed = peak.saturating_add((peak / 100).saturating_mul(percent.into()));
+        allowed
+            .saturating_sub(self.supply().held_bytes())
+            .min(self.spare_bytes())
+    }
+
+    /// Gives idle memory back until at most `target_bytes` are held, or none is left.
+    pub fn trim(&mut self, target_bytes: u64) -> Result<(), Error> {
+        self.release_segments(target_bytes)?;
+        self.release_chunks(target_bytes)
+    }
+
+    /// A drop has nobody to report to, so what the backend won't take back is left with it.
+    pub(super) fn release_all(&mut self) {
+        self.release_all_pages();
+        self.release_all_segments();
+    }
+}
+
+fn restate(mut error: Error, want: &Want) -> Error {
+    if let Error::OverLimit {
+        requested_bytes, ..
+    }
+    | Error::NeverFits {
+        requested_bytes, ..
+    } = &mut error
+    {
+        *requested_bytes = want.tenant.requested_bytes;
+    }
+    error
+}

@@ -1,0 +1,160 @@
+//! Which streams have used some memory, so that conflicting work is ordered and
+//! the memory outlives all of it.
+//!
+//! U1. All earlier work on the memory, its last tenant's too, comes before the
+//!     writer's queue or is on one of the readers.
+//! U2. An ordered reader's queue comes after the last write.
+//! U3. The caller may queue work that we don't see on the allocating stream, and on
+//!     any whose use they recorded, until the memory is freed.
+
+use crate::sys::Mutex;
+use crate::timeline::Fence;
+use crate::{Error, Stream};
+
+pub(crate) struct AccessTracker {
+    /// The stream that allocated the memory, which keeps its device alive.
+    pub home: Stream,
+    /// The stream that wrote last, unless that is `home`.
+    writer: Option<Stream>,
+    readers: Mutex<Vec<Reader>>,
+}
+
+struct Reader {
+    stream: Stream,
+    ordered: bool,
+    recorded: bool,
+}
+
+impl AccessTracker {
+    #[inline]
+    pub fn new(home: Stream) -> Self {
+        Self {
+            home,
+            writer: None,
+            readers: Mutex::new(Vec::new()),
+        }
+    }
+
+    #[inline]
+    fn writer(&self) -> &Stream {
+        self.writer.as_ref().unwrap_or(&self.home)
+    }
+
+    /// The allocating stream, if no other has used the memory.
+    #[inline]
+    pub fn only(&mut self) -> Option<&Stream> {
+        let alone = self.readers.get_mut().is_empty() && self.writer.is_none();
+        alone.then_some(&self.home)
+    }
+
+    /// What a free must come after.
+    pub fn last_fences(&self) -> Vec<Fence> {
+        let mut fences = self.fences();
+        if !fences.iter().any(|it| it.is_on(self.home.timeline())) {
+            fences.push(Fence::now(self.home.timeline()));
+        }
+        fences
+    }
+
+    /// Covers all the work so far.
+    pub fn fences(&self) -> Vec<Fence> {
+        let readers = self.readers.lock();
+        let streams = readers.iter().map(|it| &it.stream).chain([self.writer()]);
+        streams
+            .map(|stream| Fence::now(stream.timeline()))
+            .collect()
+    }
+
+    /// Notes a use that the caller has ordered themselves.
+    pub fn record(&self, stream: &Stream) {
+        if self.writer.is_some() || *stream != self.home {
+            self.note(stream, |reader| reader.recorded = true);
+        }
+    }
+
+    fn note(&self, stream: &Stream, change: impl FnOnce(&mut Reader)) {
+        let mut readers = self.readers.lock();
+        let known = readers.iter().position(|reader| reader.stream == *stream);
+        let index = known.unwrap_or_else(|| {
+            readers.push(Reader {
+                stream: stream.clone(),
+                ordered: false,
+                recorded: false,
+            });
+            readers.len() - 1
+        });
+        change(&mut readers[index]);
+    }
+
+    /// Forgets the reads so far, which a write has come after.
+    fn forget_reads(&mut self) {
+        self.readers.get_mut().retain_mut(|reader| {
+            reader.ordered = false;
+            reader.recorded
+        });
+    }
+
+    #[inline]
+    pub fn refuse_temporary(&self) -> Result<(), Error> {
+        if self.home.is_for_capture() {
+            let why = "a graph's temporary can be used only in a capture of its pool";
+            return Err(Error::InvalidArgument(why));
+        }
+        Ok(())
+    }
+
+    /// Readies `stream` to read.
+    pub fn read_on(&self, stream: &Stream) -> Result<(), Error> {
+        self.refuse_temporary()?;
+        let is_ordered = |reader: &Reader| reader.ordered && reader.stream == *stream;
+        if stream == self.writer() || self.readers.lock().iter().any(is_ordered) {
+            return Ok(());
+        }
+        stream.order_after(&Fence::now(self.writer().timeline()))?;
+        self.note(stream, |reader| reader.ordered = true);
+        Ok(())
+    }
+
+    /// Readies `stream` to write.
+    pub fn write_on(&mut self, stream: &Stream) -> Result<(), Error> {
+        self.refuse_temporary()?;
+        if self.readers.get_mut().is_empty() && stream == self.writer() {
+            return Ok(());
+        }
+        self.fences()
+            .iter()
+            .try_for_each(|fence| stream.order_after(fence))?;
+        self.forget_reads();
+        self.writer = (*stream != self.home).then(|| stream.clone());
+        Ok(())
+    }
+
+    /// Whether readying `stream` could take a wait on the host.
+    pub fn would_block(&self, stream: &Stream) -> bool {
+        self.fences().iter().any(|fence| {
+            let can_follow = stream.shares_events_with(&fence.timeline.backend).is_some()
+                && fence.timeline.can_signal(fence.epoch);
+            !(fence.is_on(stream.timeline()) || can_follow || fence.is_finished())
+        })
+    }
+
+    /// Blocks until the host can read. A use that the caller recorded may be a write.
+    pub fn wait_for_writes(&self) -> Result<(), Error> {
+        let recorded = |reader: &Reader| {
+            reader
+                .recorded
+                .then(|| Fence::now(reader.stream.timeline()))
+        };
+        let fences: Vec<_> = self.readers.lock().iter().filter_map(recorded).collect();
+        fences.iter().try_for_each(Fence::wait)?;
+        let timeline = self.writer().timeline();
+        timeline.wait(timeline.open_epoch(), None)
+    }
+
+    /// Blocks until the host can write.
+    pub fn wait_for_all(&mut self) -> Result<(), Error> {
+        self.fences().iter().try_for_each(Fence::wait)?;
+        self.forget_reads();
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! The handles that users hold, and the path of a request.
+
+mod access;
+mod access_tracker;
+mod allocate;
+mod buffer;
+mod capture;
+mod event;
+mod host_memory;
+mod observe;
+mod recording;
+mod request;
+mod reshape;
+mod shortage;
+mod stream;
+mod stream_lifecycle;
+mod stream_list;
+mod view;
+
+pub(crate) use {access::*, access_tracker::*, capture::*, host_memory::*, recording::*};
+pub use {buffer::Buffer, event::Event, host_memory::Plain, observe::StatsScope};
+pub use {request::Request, shortage::Shortage, stream::Stream, view::View, view::ViewMut};
+pub(crate) use {request::*, shortage::*, stream::*, view::*};
+
+use crate::pool::SharedPool;
+use crate::record::Recorder;
+use crate::sys::{AddressMap, AnyBackend, AtomicU64, Mutex, Workers};
+use crate::{Budget, Error};
+use std::any::Any;
+use std::sync::{Arc, Weak};
+use stowmem_core::{Growing, Heap};
+
+/// One backend's memory, and the streams that use it.
+///
+/// Clones are handles to the same device, and any thread may use one. The memory
+/// goes back to the backend when the last handle, stream and buffer are gone.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Device(pub(crate) Stream);
+
+/// What every stream of a device refers to.
+pub(crate) struct DeviceState {
+    pub pool: SharedPool,
+    pub backend: AnyBackend,
+    /// Bounds the bytes held from the backend.
+    pub held: Budget,
+    /// Is charged for each request that names no budget.
+    pub budget: Option<Budget>,
+    reclaimers: Mutex<Vec<(Step, Weak<dyn Reclaimer>)>>,
+    queued_work: Arc<QueuedWork>,
+    pub handler: Option<Arc<Handler>>,
+    /// How many spillable buffers have left the device. Raised with release once one's memory
+    /// has been freed, and loaded with acquire before a request that may need it.
+    pub departures: Arc<AtomicU64>,
+    /// What the `spill` layer keeps for the device.
+    pub spill_tiers: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+    pub poison: bool,
+    pub workers: Workers,
+    pub recorder: Option<Recorder>,
+    /// Buffers in raw form. Each keeps its device alive until it is taken back.
+    pub parked: Mutex<AddressMap<Buffer>>,
+    host: Mutex<Option<Device>>,
+}
+
+impl DeviceState {
+    /// With every setting at its default, and no recording.
+    pub fn new(backend: AnyBackend, heap: Heap<Growing>, held: Budget) -> Self {
+        let state = Self {
+            pool: SharedPool::new(heap, backend.clone(), held.clone()),
+            backend,
+            held,
+            budget: None,
+            reclaimers: Mutex::default(),
+            queued_work: Arc::new(QueuedWork),
+            handler: None,
+            departures: Arc::default(),
+            spill_tiers: Mutex::default(),
+            poison: false,
+            workers: Workers::default(),
+            recorder: None,
+            parked: Mutex::default(),
+            host: Mutex::default(),
+        };
+        state.add_reclaimer(Step::QueuedWork, &state.queued_work);
+        state
+    }
+
+    /// The most that the device could hand out now, if nothing were live.
+    pub fn ceiling_bytes(&self) -> u64 {
+        let by_budget = (self.held.used_bytes()).saturating_add(self.held.headroom_bytes());
+        by_budget.min(self.backend.capacity().unwrap_or(u64::MAX))
+    }
+
+    pub fn handed_out_bytes(&self) -> u64 {
+        (self.pool).with_pool(|pool| pool.stats().handed_out_bytes.current)
+    }
+}
+
+impl Device {
+    /// The backend's default stream.
+    pub fn default_stream(&self) -> &Stream {
+        &self.0
+    }
+
+    /// The size of the backend's whole memory, if it is known. Limits may allow less.
+    pub fn capacity(&self) -> Option<u64> {
+        self.device_state().backend.capacity()
+    }
+
+    /// The unit in which a backend with pages gives memory, and so in which limits fill.
+    pub fn page_size(&self) -> Option<u64> {
+        Some(self.device_state().backend.pages()?.page_size())
+    }
+
+    /// The budget that bounds the bytes held from the backend. Its limit can be
+    /// changed at any time; after lowering it, [`Device::trim`] gives back what is idle.
+    pub fn held_budget(&self) -> &Budget {
+        &self.device_state().held
+    }
+
+    /// Blocks until all work queued on the device has ended.
+    ///
+    /// # Errors
+    /// The backend's, or [`Error::TaskPanicked`] once the work has ended.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        let fences = self.pool().with_timelines(|all| all.fences_from(0));
+        self.pool().synchronize()?;
+        self.report_panics(&fences)
+    }
+
+    pub(crate) fn device_state(&self) -> &DeviceState {
+        self.0.device_state()
+    }
+
+    pub(crate) fn pool(&self) -> &SharedPool {
+        self.0.pool()
+    }
+}
+
+debug_as!(
+    Device,
+    |it| "Device {{ held_bytes: {}, .. }}",
+    it.held_budget().used_bytes()
+);

@@ -1,0 +1,248 @@
+//! A device's timelines: which stream has which, and how far each has come.
+//!
+//! A timeline goes to a new stream only when no handle to the old one is left and
+//! its work has finished. Epochs carry on from where they were, so old marks hold.
+
+use super::{Cache, FreedBlocks};
+use crate::sys::{AddressMap, AnyBackend, SpinLock};
+use crate::timeline::{CaptureGate, Fence, StreamTimeline};
+use std::any::Any;
+use std::sync::{Arc, Weak};
+use stowmem_core::backend::RawStream;
+use stowmem_core::{
+    Backend, Block, BlockState, Budgeting, Error, Mark, Placement, Pool, Progress, Timeline,
+};
+
+/// How many timelines may wait for reuse before the device is waited for instead.
+/// Nothing tells us when a caller destroys a stream of their own.
+const MAX_ABANDONED: usize = 256;
+
+/// What a stream may free before its next event.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Credit {
+    pub frees: u64,
+    pub bytes: u64,
+}
+
+pub(crate) struct Slot {
+    pub timeline: Arc<StreamTimeline>,
+    pub cache: Arc<SpinLock<Cache>>,
+    pub(super) stream: Weak<dyn Any + Send + Sync>,
+    /// The handle and the backend's id of a stream of the caller's.
+    pub foreign: Option<(RawStream, u64)>,
+    pub credit: Credit,
+    /// By timeline, the latest epoch that this stream has been made to wait for.
+    follows: Vec<u64>,
+    polled_in: u64,
+    /// Whether addresses that it allocated were out, when timelines were last given up.
+    had_addresses: bool,
+}
+
+impl Slot {
+    /// Its stream's handle, if that is alive. It must not be dropped under the device's lock.
+    pub fn stream<S: Any + Send + Sync>(&self) -> Option<Arc<S>> {
+        self.stream.upgrade()?.downcast().ok()
+    }
+}
+
+/// The stream that a call was passed, which may be touched until it returns.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
+    pub timeline: Timeline,
+    pub raw: RawStream,
+}
+
+#[derive(Default)]
+pub(crate) struct Timelines {
+    pub slots: Vec<Slot>,
+    /// The timelines of the caller's streams, by the backend's id.
+    pub by_id: AddressMap<usize>,
+    /// How many streams there have been.
+    pub enrolled: u64,
+    /// Whether a task panicked, unreported, on a stream whose timeline another has now.
+    pub panics_of_gone_streams: bool,
+    pub gate: Arc<CaptureGate>,
+    caches_are_suspended: bool,
+    rounds: u64,
+    /// That of the present round.
+    caller: Option<Caller>,
+}
+
+impl Timelines {
+    /// Gives a new stream a timeline, or `None` if the device must be waited for first.
+    pub fn open(&mut self, backend: &AnyBackend) -> Result<Option<usize>, Error> {
+        let gate = &self.gate;
+        let begin = |id, epoch| Arc::new(StreamTimeline::new(backend, gate, id, epoch));
+        let is_done =
+            |slot: &Slot| slot.timeline.has_ended() && Fence::now(&slot.timeline).is_finished();
+        if let Some(index) = self.slots.iter().position(is_done) {
+            let slot = &mut self.slots[index];
+            let timeline = begin(slot.timeline.id, slot.timeline.open_epoch());
+            // A panic that nobody has heard of yet is still reported.
+            self.panics_of_gone_streams |= slot.timeline.panics.report().is_err();
+            slot.timeline = timeline;
+            slot.follows.clear();
+            return Ok(Some(index));
+        }
+        let timeline = Timeline::new(self.slots.len());
+        // One that ended with an event comes free by itself, so it is waited for only as a last resort.
+        let comes_free = |timeline: &StreamTimeline| {
+            timeline.has_ended() && timeline.can_signal(timeline.open_epoch())
+        };
+        let abandoned = (self.slots.iter())
+            .filter(|slot| slot.stream.strong_count() == 0)
+            .filter(|slot| !slot.had_addresses || slot.timeline.has_ended())
+            .filter(|slot| timeline.is_none() || !comes_free(&slot.timeline))
+            .count();
+        if abandoned >= MAX_ABANDONED || (timeline.is_none() && abandoned > 0) {
+            return Ok(None);
+        }
+        let timeline = timeline.ok_or(Error::BookkeepingFull { what: "streams" })?;
+        let mut cache = Cache::default();
+        cache.suspend(self.caches_are_suspended);
+        self.slots.push(Slot {
+            timeline: begin(timeline, 0),
+            cache: Arc::new(SpinLock::new(cache)),
+            stream: Weak::<()>::new(),
+            foreign: None,
+            credit: Credit::default(),
+            follows: Vec::new(),
+            polled_in: 0,
+            had_addresses: false,
+        });
+        Ok(Some(timeline.index()))
+    }
+
+    /// Gives up the timelines of the caller's streams that have no handle left, and no
+    /// address out, on which the caller may yet queue work. `large` are the timelines
+    /// of the large addresses. They can be reused once the device has been waited for.
+    pub fn abandon(&mut self, large: impl Iterator<Item = Timeline>) {
+        for slot in &mut self.slots {
+            slot.had_addresses = slot.cache.lock().raw.timelines().next().is_some();
+        }
+        large.for_each(|timeline| self.slots[timeline.index()].had_addresses = true);
+        let slots = &self.slots;
+        self.by_id.retain(|_, &mut index| {
+            let slot = &slots[index];
+            let kept = slot.stream.strong_count() > 0 || slot.had_addresses;
+            if !kept {
+                slot.timeline.end();
+            }
+            kept
+        });
+    }
+
+    /// Says whether the caches, those of later streams too, refuse every block.
+    pub fn suspend_caches(&mut self, suspended: bool) {
+        if std::mem::replace(&mut self.caches_are_suspended, suspended) != suspended {
+            (self.slots.iter()).for_each(|slot| slot.cache.lock().suspend(suspended));
+        }
+    }
+
+    /// The work on a pool's free blocks that is not known to have ended.
+    pub fn on_free_blocks(
+        &self,
+        pool: &Pool<impl Placement, impl Backend, impl Budgeting>,
+    ) -> Vec<Fence> {
+        let mut latest = vec![0; self.slots.len()];
+        pool.walk(|block| {
+            if let BlockState::Free { mark, .. } = block.state {
+                let epoch = &mut latest[mark.timeline().index()];
+                *epoch = mark.epoch().max(*epoch);
+            }
+        });
+        let fences =
+            (self.slots.iter().zip(latest)).map(|(it, epoch)| Fence::at(&it.timeline, epoch));
+        fences.filter(|fence| !fence.has_finished()).collect()
+    }
+
+    pub fn fence(&self, mark: Mark) -> Fence {
+        Fence::at(&self.slots[mark.timeline().index()].timeline, mark.epoch())
+    }
+
+    /// Covers the work so far on the timelines from `first` on.
+    pub fn fences_from(&self, first: usize) -> Vec<Fence> {
+        (self.slots.iter().skip(first))
+            .map(|slot| Fence::now(&slot.timeline))
+            .collect()
+    }
+
+    /// Whether `fence` is on one of this device's present timelines.
+    pub fn owns(&self, fence: &Fence) -> bool {
+        self.slots
+            .get(fence.timeline.id.index())
+            .is_some_and(|slot| Arc::ptr_eq(&slot.timeline, &fence.timeline))
+    }
+
+    /// Starts to give [`Progress`] as `caller` sees it. A round polls each timeline at most once.
+    pub fn begin_round(&mut self, caller: Option<Caller>) -> &mut Self {
+        self.rounds += 1;
+        self.caller = caller;
+        self
+    }
+
+    /// For a caller who let go of the lock: others may have begun rounds meanwhile.
+    pub fn resume_round(&mut self, caller: Option<Caller>) {
+        self.caller = caller;
+    }
+
+    /// Whether the work of `fence`, which may be another device's, has ended.
+    pub fn poll(&mut self, fence: &Fence) -> bool {
+        if self.owns(fence) {
+            self.is_finished(fence.mark())
+        } else {
+            fence.is_finished()
+        }
+    }
+
+    /// Takes out the blocks that one mark now covers.
+    pub fn reap(&mut self, freed: &mut FreedBlocks) -> Vec<(Block, Mark)> {
+        freed.strike_out(|fence| self.poll(fence));
+        freed.judge(|left| left.len() <= 1 && left.iter().all(|fence| self.owns(fence)));
+        let mark = |left: Vec<Fence>| left.first().map_or(Mark::IDLE, Fence::mark);
+        let due = std::iter::from_fn(|| freed.pop_due());
+        due.map(|(it, left)| (it.0, mark(left))).collect()
+    }
+
+    fn follows(&self, mark: Mark) -> bool {
+        let follows = |it: Caller| {
+            self.slots[it.timeline.index()]
+                .follows
+                .get(mark.timeline().index())
+        };
+        (self.caller.and_then(follows)).is_some_and(|&epoch| epoch >= mark.epoch())
+    }
+}
+
+impl Progress for Timelines {
+    fn is_finished(&mut self, mark: Mark) -> bool {
+        let slot = &mut self.slots[mark.timeline().index()];
+        if !slot.timeline.has_finished(mark.epoch()) && slot.polled_in != self.rounds {
+            slot.polled_in = self.rounds;
+            let passed = self.caller.filter(|it| it.timeline == mark.timeline());
+            // Work that can't be polled counts as unfinished, and a wait for it reports why.
+            let _ = slot.timeline.poll(mark.epoch(), passed.map(|it| it.raw));
+        }
+        slot.timeline.has_finished(mark.epoch())
+    }
+
+    fn can_order_after(&mut self, mark: Mark) -> bool {
+        let timeline = &self.slots[mark.timeline().index()].timeline;
+        self.caller.is_some() && (self.follows(mark) || timeline.can_signal(mark.epoch()))
+    }
+
+    fn order_after(&mut self, mark: Mark) -> Result<(), Error> {
+        let index = mark.timeline().index();
+        let caller = self.caller.ok_or(Error::WouldBlock { mark })?;
+        let timeline = &self.slots[index].timeline;
+        let is_ordered = self.follows(mark) || caller.timeline == mark.timeline();
+        let Some(streams) = timeline.backend.streams().filter(|_| !is_ordered) else {
+            return Ok(());
+        };
+        let epoch = timeline.signal(mark.epoch(), streams, caller.raw)?;
+        let follows = &mut self.slots[caller.timeline.index()].follows;
+        follows.resize(follows.len().max(index + 1), 0);
+        follows[index] = epoch.ok_or(Error::WouldBlock { mark })?;
+        Ok(())
+    }
+}
