@@ -15,6 +15,7 @@ use crate::host::Memories;
 use crate::lock;
 use queue::{Job, Point, Queue, is_on_worker};
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 use stowmem_core::Error;
@@ -26,12 +27,31 @@ const CAPTURING: Error =
     Error::InvalidArgument("the call is not allowed while a stream is captured");
 const CAPTURED_EVENT: Error = Error::InvalidArgument("the event was recorded in a capture");
 
-/// The table of every scheduler. No table is locked while this is.
-static TABLES: Mutex<Vec<Weak<Mutex<Table>>>> = Mutex::new(Vec::new());
+type Tables = Mutex<Vec<Weak<Mutex<Table>>>>;
+
+/// The table of every scheduler of this process. No table is locked while this is. The child of
+/// a fork starts a list of its own, since the parent's, or a table in it, may be locked for good.
+fn tables() -> &'static Tables {
+    static LATEST: AtomicPtr<(u32, Tables)> = AtomicPtr::new(std::ptr::null_mut());
+    let this_process = std::process::id();
+    loop {
+        let latest = LATEST.load(Ordering::Acquire);
+        // SAFETY: it is null, or a box that was stored with release below and is never freed.
+        match unsafe { latest.as_ref() } {
+            Some((process, tables)) if *process == this_process => return tables,
+            _ => {}
+        }
+        let own = Box::into_raw(Box::new((this_process, Tables::default())));
+        if (LATEST.compare_exchange(latest, own, Ordering::Release, Ordering::Relaxed)).is_err() {
+            // SAFETY: another thread came first, so nobody else has this box.
+            drop(unsafe { Box::from_raw(own) });
+        }
+    }
+}
 
 /// The work that another scheduler's event stands for.
 fn point_elsewhere(event: RawEvent) -> Result<Option<Point>, Error> {
-    let tables = lock(&TABLES).clone();
+    let tables = lock(tables()).clone();
     let found = tables.iter().filter_map(Weak::upgrade).find_map(|table| {
         let table = lock(&table);
         table.events.get(&event.0).map(Event::work)
@@ -117,7 +137,7 @@ impl Scheduler {
         };
         table.streams.insert(RawStream::DEFAULT.0, default);
         let table = Arc::new(Mutex::new(table));
-        let mut tables = lock(&TABLES);
+        let mut tables = lock(tables());
         tables.retain(|table| table.strong_count() > 0);
         tables.push(Arc::downgrade(&table));
         Self { table, memories }
