@@ -3,6 +3,7 @@
 # Builds the targets on stable Rust, and runs each for SECONDS from a fixed seed. With
 # STOWMEM_FUZZ_KEEP=1 the corpus of earlier runs is kept, and STOWMEM_FUZZ_RUNS bounds the
 # inputs, so that a run is the same on any machine. A finding lands in fuzz/artifacts.
+# STOWMEM_FUZZ_SANITIZER=address adds AddressSanitizer and its leak check.
 set -euo pipefail
 cd "$(dirname "$0")"
 seconds=${1:?usage: fuzz/run.sh SECONDS [TARGET...]}
@@ -14,6 +15,10 @@ export CARGO_TARGET_DIR="$PWD/../target/fuzz" RUSTFLAGS="--cfg fuzzing -Cpasses=
 for flag in level=3 inline-8bit-counters pc-table; do
     RUSTFLAGS+=" -Cllvm-args=-sanitizer-coverage-$flag"
 done
+if [ -n "${STOWMEM_FUZZ_SANITIZER:-}" ]; then
+    export RUSTC_BOOTSTRAP=1
+    RUSTFLAGS+=" -Zsanitizer=$STOWMEM_FUZZ_SANITIZER"
+fi
 # Naming the target keeps the flags from build scripts.
 cargo build --release --target "$host" "${@/#/--bin=}"
 

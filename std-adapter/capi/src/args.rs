@@ -3,7 +3,9 @@
 //! Each `unsafe` function here needs its pointer to be null or valid (A3).
 
 use crate::status::Failure;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 /// No struct will ever be this large, so a greater size was never set.
 const MAX_STRUCT_BYTES: usize = 4096;
@@ -28,7 +30,19 @@ pub(crate) unsafe fn give<T: Default>(
     Ok(())
 }
 
-/// As [`give`], for a new handle.
+/// As [`give`], where null means that the caller doesn't want the result.
+pub(crate) unsafe fn give_if_wanted<T: Default>(
+    out: *mut T,
+    make: impl FnOnce() -> Result<T, Failure>,
+) -> Result<(), Failure> {
+    match out.is_null() {
+        true => make().map(drop),
+        // SAFETY: the caller's promise is the same.
+        false => unsafe { give(out, make) },
+    }
+}
+
+/// As [`give`], for a new box.
 pub(crate) unsafe fn give_handle<T>(
     out: *mut *mut T,
     make: impl FnOnce() -> Result<T, Failure>,
@@ -42,6 +56,43 @@ pub(crate) unsafe fn text<'a>(text: *const c_char, name: &str) -> Result<Option<
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_str());
     text.transpose()
         .map_err(|_| Failure::invalid(format!("{name} is not UTF-8")))
+}
+
+pub(crate) unsafe fn path_of<'a>(path: *const c_char) -> Option<&'a Path> {
+    // SAFETY: it is not null, so it is a C string.
+    let bytes = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
+    bytes.map(|bytes| OsStr::from_bytes(bytes).as_ref())
+}
+
+/// Where an array of `count` starts. An empty one may be null.
+fn start_of<T>(first: *const T, count: usize, name: &str) -> Result<*mut T, Failure> {
+    if std::alloc::Layout::array::<T>(count).is_err() {
+        return Err(Failure::invalid(format!(
+            "{name} can't have {count} elements"
+        )));
+    }
+    match count {
+        0 => Ok(std::ptr::dangling_mut()),
+        _ => required((!first.is_null()).then_some(first.cast_mut()), name),
+    }
+}
+
+pub(crate) unsafe fn array<'a, T>(
+    first: *const T,
+    count: usize,
+    name: &str,
+) -> Result<&'a [T], Failure> {
+    // SAFETY: it is empty, or not null and so valid.
+    Ok(unsafe { std::slice::from_raw_parts(start_of(first, count, name)?, count) })
+}
+
+pub(crate) unsafe fn array_mut<'a, T>(
+    first: *mut T,
+    count: usize,
+    name: &str,
+) -> Result<&'a mut [T], Failure> {
+    // SAFETY: it is empty, or not null and so valid.
+    Ok(unsafe { std::slice::from_raw_parts_mut(start_of(first, count, name)?, count) })
 }
 
 /// A struct that keeps A4.

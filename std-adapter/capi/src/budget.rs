@@ -1,15 +1,41 @@
 //! Budgets.
 
 use crate::args::{Growable, give_handle, required, text, write};
-use crate::status::{guard, stowmem_status};
+use crate::callback::refuse_in_handler;
+use crate::process::Birth;
+use crate::status::{Failure, guard, stowmem_status};
 use std::ffi::c_char;
-use stowmem::{Budget, Limit};
+use stowmem::{Budget, Limit, SpillOwner};
 
 /// A limit that refuses nothing.
 pub const STOWMEM_UNLIMITED: u64 = 0xffff_ffff_ffff_ffff;
 
 /// A named limit on bytes, which threads and devices can share.
-pub struct stowmem_budget(pub(crate) Budget);
+pub struct stowmem_budget {
+    budget: Budget,
+    birth: Birth,
+    /// Keeps the limit of a budget in a lower tier.
+    _owner: Option<SpillOwner>,
+}
+
+impl stowmem_budget {
+    pub(crate) fn new(budget: Budget, owner: Option<SpillOwner>) -> Self {
+        Self {
+            budget,
+            birth: Birth::now(),
+            _owner: owner,
+        }
+    }
+}
+
+pub(crate) fn budget_of(budget: Option<&stowmem_budget>) -> Result<&Budget, Failure> {
+    let budget = required(budget, "the budget")?;
+    budget.birth.admit().map(|()| &budget.budget)
+}
+
+pub(crate) fn optional_budget(budget: Option<&stowmem_budget>) -> Result<Option<&Budget>, Failure> {
+    budget.map(|_| budget_of(budget)).transpose()
+}
 
 /// A budget's figures at one moment.
 #[repr(C)]
@@ -57,19 +83,26 @@ pub unsafe extern "C" fn stowmem_budget_create(
     guard(|| unsafe {
         give_handle(out, || {
             let name = required(text(name, "the name")?, "the name")?;
-            Ok(stowmem_budget(match parent {
-                Some(parent) => parent.0.child(name, limit_of(limit_bytes)),
+            let budget = match optional_budget(parent)? {
+                Some(parent) => parent.child(name, limit_of(limit_bytes)),
                 None => Budget::new(name, limit_of(limit_bytes)),
-            }?))
+            };
+            Ok(stowmem_budget::new(budget?, None))
         })
     })
 }
 
 /// Gives up the handle. The budget lives on while anything is charged to it. Null is ignored.
 #[unsafe(no_mangle)]
-pub extern "C" fn stowmem_budget_close(budget: Option<Box<stowmem_budget>>) -> stowmem_status {
+pub unsafe extern "C" fn stowmem_budget_close(budget: *mut stowmem_budget) -> stowmem_status {
     guard(|| {
-        drop(budget);
+        // SAFETY: by A3 it is null or an open handle, which came from a box.
+        unsafe {
+            if optional_budget(budget.as_ref())?.is_some() {
+                refuse_in_handler()?;
+                drop(Box::from_raw(budget));
+            }
+        }
         Ok(())
     })
 }
@@ -80,7 +113,7 @@ pub extern "C" fn stowmem_budget_set_limit(
     budget: Option<&stowmem_budget>,
     limit_bytes: u64,
 ) -> stowmem_status {
-    guard(|| required(budget, "the budget").map(|budget| budget.0.set_limit(limit_of(limit_bytes))))
+    guard(|| budget_of(budget).map(|budget| budget.set_limit(limit_of(limit_bytes))))
 }
 
 /// Reads the budget's figures.
@@ -90,7 +123,7 @@ pub unsafe extern "C" fn stowmem_budget_get_stats(
     out: *mut stowmem_budget_stats,
 ) -> stowmem_status {
     guard(|| {
-        let stats = required(budget, "the budget")?.0.stats();
+        let stats = budget_of(budget)?.stats();
         let stats = stowmem_budget_stats {
             size: 0,
             limit_bytes: bytes_of(stats.limit),

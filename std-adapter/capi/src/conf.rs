@@ -8,7 +8,7 @@ use crate::device::{
 };
 use crate::status::{Failure, guard, stowmem_status};
 use std::env::{self, VarError};
-use std::ffi::c_int;
+use std::ffi::{CStr, CString, c_int};
 
 const VARIABLE: &str = "STOWMEM_CONF";
 
@@ -16,10 +16,20 @@ const VARIABLE: &str = "STOWMEM_CONF";
 pub(crate) struct Conf {
     options: stowmem_device_options,
     peers: Vec<c_int>,
+    spill_to_dir: Option<CString>,
 }
 
 fn refusal(why: String) -> Failure {
     Failure::invalid(format!("{VARIABLE}: {why}"))
+}
+
+fn size_of_text(value: &str) -> Result<u64, &'static str> {
+    // `20G` has two readings, and `0.8` is meant as a share of the device.
+    let bytes = match value.ends_with(['B', 'b']) {
+        true => parse_size::parse_size(value).ok(),
+        false => value.parse().ok(),
+    };
+    (bytes.filter(|&bytes| bytes > 0)).ok_or("a size above 0, such as 20GiB")
 }
 
 /// Opens device 0 as if `text` were the variable's value. It is for the fuzz model, which builds
@@ -71,15 +81,12 @@ impl Conf {
                     _ => return Err("cuda, cuda-plain, cuda-async or host"),
                 }
             }
-            "limit" => {
-                // `20G` has two readings, and `0.8` is meant as a share of the device.
-                let bytes = match value.ends_with(['B', 'b']) {
-                    true => parse_size::parse_size(value).ok(),
-                    false => value.parse().ok(),
-                };
-                options.limit_bytes = bytes
-                    .filter(|&bytes| bytes > 0)
-                    .ok_or("a size above 0, such as 20GiB")?;
+            "limit" => options.limit_bytes = size_of_text(value)?,
+            "spill_to_host" => options.spill_to_host_bytes = size_of_text(value)?,
+            "spill_file_limit" => options.spill_file_limit_bytes = size_of_text(value)?,
+            "spill_to_dir" => {
+                let dir = CString::new(value).ok().filter(|dir| !dir.is_empty());
+                self.spill_to_dir = Some(dir.ok_or("a folder")?);
             }
             "slack" => {
                 let percent = value.strip_suffix('%').unwrap_or(value).parse();
@@ -99,7 +106,8 @@ impl Conf {
             }
             _ => {
                 return Err(
-                    "backend, limit, slack, wait_only_when_full, poison or peers as the key",
+                    "backend, limit, slack, wait_only_when_full, poison, peers, spill_to_host, \
+                     spill_to_dir or spill_file_limit as the key",
                 );
             }
         }
@@ -108,7 +116,9 @@ impl Conf {
 
     pub fn open(mut self, ordinal: c_int) -> Result<stowmem_device, Failure> {
         self.options.ordinal = ordinal;
-        // SAFETY: no setting gives a pointer, so all are null.
+        self.options.spill_to_dir =
+            (self.spill_to_dir.as_deref()).map_or(std::ptr::null(), CStr::as_ptr);
+        // SAFETY: that string outlives the call, and the other pointers are null.
         let device = unsafe { self.options.open() }?;
         (self.peers.iter()).try_for_each(|&peer| device.add_peer(peer))?;
         Ok(device)
@@ -126,7 +136,7 @@ mod tests {
             Conf::parse("poison=true").unwrap().options.flags,
             STOWMEM_DEVICE_POISON
         );
-        let Conf { options, peers } = Conf::parse(text).unwrap();
+        let Conf { options, peers, .. } = Conf::parse(text).unwrap();
         assert_eq!(options.backend, STOWMEM_BACKEND_HOST);
         assert_eq!((options.limit_bytes, peers), (3 << 29, vec![0, 3]));
         assert_eq!(
@@ -147,6 +157,8 @@ mod tests {
             ("limit=99EiB", "expected a size"),
             ("limit=1,5GiB", "\"5GiB\" is not of the form"),
             ("limit=1GiB,limit=2GiB", "limit is set twice"),
+            ("spill_to_host=8G", "such as 20GiB"),
+            ("spill_to_dir=", "expected a folder"),
             ("slack=1.5", "whole percentage"),
             ("peers=64", "from 0 to 63"),
             ("backend=tpu", "cuda-plain"),

@@ -1,13 +1,18 @@
 //! Devices and their settings.
 
-use crate::args::{Growable, give, give_handle, known_flags, read, required};
-use crate::budget::{limit_of, stowmem_budget};
+use crate::args::{Growable, give_handle, give_if_wanted, known_flags, path_of, read, required};
+use crate::backend::{CustomBackend, stowmem_backend};
+use crate::budget::{limit_of, optional_budget, stowmem_budget};
+use crate::callback::refuse_in_handler;
+use crate::process::{Birth, process};
 use crate::record::recording_of;
+use crate::shortage::HandlerSlot;
 use crate::status::{Failure, guard, stowmem_status};
 use std::ffi::{c_char, c_int};
+use std::sync::Arc;
 use stowmem::cuda::{Cuda, Source};
 use stowmem::host::Host;
-use stowmem::{Device, Error};
+use stowmem::{Device, DeviceBuilder, Error};
 
 /// A CUDA device, with virtual memory if it has that.
 pub const STOWMEM_BACKEND_CUDA: u32 = 0;
@@ -17,6 +22,8 @@ pub const STOWMEM_BACKEND_CUDA_PLAIN: u32 = 1;
 pub const STOWMEM_BACKEND_CUDA_ASYNC: u32 = 2;
 /// The host's memory.
 pub const STOWMEM_BACKEND_HOST: u32 = 3;
+/// The backend of yours that `custom` points to.
+pub const STOWMEM_BACKEND_CUSTOM: u32 = 4;
 
 /// Grow past the slack, rather than make one stream wait for another.
 pub const STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL: u32 = 1;
@@ -28,7 +35,21 @@ pub const STOWMEM_DEVICE_POISON: u32 = 4;
 /// One backend's memory, and the streams that use it.
 pub struct stowmem_device {
     pub(crate) device: Device,
-    cuda: Option<Cuda>,
+    /// A device's pool of host memory has none.
+    pub(crate) handler: Option<HandlerSlot>,
+    /// Whether it is one of those behind `stowmem_malloc`, which are never closed.
+    pub(crate) is_plugin: bool,
+    birth: Birth,
+    driver: Driver,
+}
+
+/// What a device was opened on.
+enum Driver {
+    Cuda(Cuda),
+    Host,
+    Custom(Arc<CustomBackend>),
+    /// Another device's host memory.
+    HostMemory,
 }
 
 /// A device's settings. A field of 0 means the default.
@@ -56,6 +77,15 @@ pub struct stowmem_device_options {
     pub log_path: *const c_char,
     /// How many of the latest events to keep in memory.
     pub log_latest: usize,
+    /// The most host memory, pinned on CUDA, that spillable buffers may move to, or
+    /// `STOWMEM_UNLIMITED`. The default is none.
+    pub spill_to_host_bytes: u64,
+    /// A folder for a private scratch file, which they move to when that has no room.
+    pub spill_to_dir: *const c_char,
+    /// The most bytes in that file. The default is no limit.
+    pub spill_file_limit_bytes: u64,
+    /// For `STOWMEM_BACKEND_CUSTOM`. If the device fails to open, `destroy` is not called.
+    pub custom: *const stowmem_backend,
 }
 
 // SAFETY: it is numbers and raw pointers in whole words, after its size.
@@ -66,19 +96,75 @@ fn index_of(ordinal: c_int) -> Result<usize, Failure> {
 }
 
 impl stowmem_device {
+    fn new(device: Device, driver: Driver, handler: Option<HandlerSlot>) -> Self {
+        Self {
+            device,
+            handler,
+            is_plugin: false,
+            birth: Birth::now(),
+            driver,
+        }
+    }
+
+    pub(crate) fn is_host(&self) -> bool {
+        matches!(self.driver, Driver::Host)
+    }
+
     pub(crate) fn add_peer(&self, peer: c_int) -> Result<(), Failure> {
-        let cuda = (self.cuda.as_ref()).ok_or(Error::Unsupported("peers of the host"))?;
-        Ok(cuda.add_peer(index_of(peer)?)?)
+        match &self.driver {
+            Driver::Cuda(cuda) => Ok(cuda.add_peer(index_of(peer)?)?),
+            _ => Err(Error::Unsupported("peers of any device but CUDA's").into()),
+        }
     }
 }
 
 impl stowmem_device_options {
-    fn cuda(&self, source: Option<Source>) -> Result<Cuda, Failure> {
+    fn cuda(&self, source: Option<Source>) -> Result<(DeviceBuilder, Driver), Failure> {
+        process().claim_driver()?;
         let mut cuda = Cuda::builder(index_of(self.ordinal)?);
         if let Some(source) = source {
             cuda = cuda.source(source);
         }
-        Ok(cuda.open()?)
+        let cuda = cuda.open()?;
+        Ok((Device::builder(cuda.clone()), Driver::Cuda(cuda)))
+    }
+
+    /// # Safety
+    /// `custom` is null or valid.
+    unsafe fn open_backend(&self) -> Result<(DeviceBuilder, Driver), Failure> {
+        match self.backend {
+            STOWMEM_BACKEND_CUSTOM => {
+                // SAFETY: the caller's promise.
+                let custom = Arc::new(unsafe { CustomBackend::new(self.custom) }?);
+                Ok((Device::builder(custom.clone()), Driver::Custom(custom)))
+            }
+            _ if !self.custom.is_null() => Err(Failure::invalid(
+                "custom is set, but backend is not STOWMEM_BACKEND_CUSTOM",
+            )),
+            STOWMEM_BACKEND_CUDA => self.cuda(None),
+            STOWMEM_BACKEND_CUDA_PLAIN => self.cuda(Some(Source::Plain)),
+            STOWMEM_BACKEND_CUDA_ASYNC => self.cuda(Some(Source::Async)),
+            STOWMEM_BACKEND_HOST => Ok((Device::builder(Host::new()), Driver::Host)),
+            other => Err(Failure::invalid(format!("unknown backend {other}"))),
+        }
+    }
+
+    /// # Safety
+    /// `spill_to_dir` is null or a C string.
+    unsafe fn add_tiers(&self, mut builder: DeviceBuilder) -> Result<DeviceBuilder, Failure> {
+        if self.spill_to_host_bytes != 0 {
+            builder = builder.spill_to_host(limit_of(self.spill_to_host_bytes));
+        }
+        // SAFETY: the caller's promise.
+        let dir = unsafe { path_of(self.spill_to_dir) };
+        match (dir, self.spill_file_limit_bytes) {
+            (None, 0) => Ok(builder),
+            (None, _) => Err(Failure::invalid(
+                "the scratch file has a limit, but spill_to_dir is not set",
+            )),
+            (Some(dir), 0) => Ok(builder.spill_to_dir(dir)),
+            (Some(dir), bytes) => Ok(builder.spill_to_dir(dir).spill_file_limit(limit_of(bytes))),
+        }
     }
 
     /// # Safety
@@ -93,15 +179,13 @@ impl stowmem_device_options {
                 "slack_percent is set beside STOWMEM_DEVICE_NO_SLACK",
             ));
         }
-        let cuda = match self.backend {
-            STOWMEM_BACKEND_CUDA => Some(self.cuda(None)?),
-            STOWMEM_BACKEND_CUDA_PLAIN => Some(self.cuda(Some(Source::Plain))?),
-            STOWMEM_BACKEND_CUDA_ASYNC => Some(self.cuda(Some(Source::Async))?),
-            STOWMEM_BACKEND_HOST => None,
-            other => return Err(Failure::invalid(format!("unknown backend {other}"))),
-        };
-        let mut builder = (cuda.clone())
-            .map_or_else(|| Device::builder(Host::new()), Device::builder)
+        // SAFETY: the caller's promise.
+        let (builder, driver) = unsafe { self.open_backend() }?;
+        let handler = HandlerSlot::default();
+        let asked = handler.clone();
+        // SAFETY: the caller's promise.
+        let mut builder = unsafe { self.add_tiers(builder) }?
+            .on_shortage(move |shortage| asked.ask(shortage))
             .poison(self.flags & STOWMEM_DEVICE_POISON != 0)
             .wait_only_when_full(self.flags & STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL != 0);
         if self.limit_bytes != 0 {
@@ -112,25 +196,31 @@ impl stowmem_device_options {
         }
         // SAFETY: the caller's promise.
         let (held_within, budget) = unsafe { (self.held_within.as_ref(), self.budget.as_ref()) };
-        if let Some(budget) = held_within {
-            builder = builder.held_within(&budget.0);
+        if let Some(budget) = optional_budget(held_within)? {
+            builder = builder.held_within(budget);
         }
-        if let Some(budget) = budget {
-            builder = builder.budget(&budget.0);
+        if let Some(budget) = optional_budget(budget)? {
+            builder = builder.budget(budget);
         }
         // SAFETY: the caller's promise.
         if let Some(recording) = unsafe { recording_of(self.log_path, self.log_latest) } {
             builder = builder.record(recording);
         }
-        Ok(stowmem_device {
-            device: builder.build()?,
-            cuda,
-        })
+        let device = builder.build()?;
+        if let Driver::Custom(custom) = &driver {
+            custom.take_context();
+        }
+        Ok(stowmem_device::new(device, driver, Some(handler)))
     }
 }
 
+pub(crate) fn admitted(device: Option<&stowmem_device>) -> Result<&stowmem_device, Failure> {
+    let device = required(device, "the device")?;
+    device.birth.admit().map(|()| device)
+}
+
 pub(crate) fn device_of(device: Option<&stowmem_device>) -> Result<&Device, Failure> {
-    Ok(&required(device, "the device")?.device)
+    Ok(&admitted(device)?.device)
 }
 
 /// Opens a device of its own, apart from those of `stowmem_malloc`. Null options
@@ -144,25 +234,42 @@ pub unsafe extern "C" fn stowmem_device_open(
     guard(|| unsafe { give_handle(out, || read(options)?.open()) })
 }
 
+/// Opens the pool of host memory that the device copies to and from without blocking: pinned
+/// memory, on CUDA. Its buffers go into `stowmem_stream_copy` on the first device's streams.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_device_open_host_memory(
+    device: Option<&stowmem_device>,
+    out: *mut *mut stowmem_device,
+) -> stowmem_status {
+    let open = || {
+        let pool = device_of(device)?.host_memory()?;
+        Ok(stowmem_device::new(pool, Driver::HostMemory, None))
+    };
+    // SAFETY: A3.
+    guard(|| unsafe { give_handle(out, open) })
+}
+
 /// Gives up the handle; it is refused while allocations are live. The memory goes
 /// back to the backend once the device's streams are closed too. Null is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_close(device: *mut stowmem_device) -> stowmem_status {
     guard(|| {
-        if device.is_null() || crate::plugin::owns(device) {
+        // SAFETY: A3.
+        let Some(handle) = unsafe { device.as_ref() }.filter(|handle| !handle.is_plugin) else {
             return Ok(());
+        };
+        let live = device_of(Some(handle))?.stats().buffers;
+        refuse_in_handler()?;
+        if live > 0 {
+            return Err(Failure::invalid(format!(
+                "{live} allocations are still live"
+            )));
         }
-        // SAFETY: by A3 it is an open handle, and no static one, so it came from a box.
-        unsafe {
-            match (*device).device.stats().buffers {
-                0 => drop(Box::from_raw(device)),
-                live => {
-                    return Err(Failure::invalid(format!(
-                        "{live} allocations are still live"
-                    )));
-                }
-            }
+        if let Some(handler) = &handle.handler {
+            handler.set(None, std::ptr::null_mut());
         }
+        // SAFETY: it is an open handle that the caller owns, so it came from a box.
+        drop(unsafe { Box::from_raw(device) });
         Ok(())
     })
 }
@@ -173,7 +280,7 @@ pub extern "C" fn stowmem_device_add_peer(
     device: Option<&stowmem_device>,
     peer: c_int,
 ) -> stowmem_status {
-    guard(|| required(device, "the device")?.add_peer(peer))
+    guard(|| admitted(device)?.add_peer(peer))
 }
 
 /// Changes the most bytes to hold from the backend. After lowering it, trim.
@@ -199,12 +306,7 @@ pub unsafe extern "C" fn stowmem_device_trim(
     target_bytes: u64,
     given_back_bytes: *mut u64,
 ) -> stowmem_status {
-    let mut unwanted = 0;
-    let out = if given_back_bytes.is_null() {
-        &raw mut unwanted
-    } else {
-        given_back_bytes
-    };
+    let trim = || Ok(device_of(device)?.trim(target_bytes)?);
     // SAFETY: A3.
-    guard(|| unsafe { give(out, || Ok(device_of(device)?.trim(target_bytes)?)) })
+    guard(|| unsafe { give_if_wanted(given_back_bytes, trim) })
 }

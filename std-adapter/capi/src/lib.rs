@@ -6,20 +6,37 @@
 //!     refused unless the function gives it a meaning.
 //! A4. A struct starts with its size and only grows at its end, with no padding. A field
 //!     of 0 means the default, so that old callers and new libraries agree, and the reverse.
+//! A5. Devices, streams and budgets are boxes, reached only through `device_of`, `stream_of`
+//!     and `budget_of`. Every other handle is checked, as `handle.rs` says.
 
 #![allow(non_camel_case_types, reason = "the names are C's")]
 #![allow(clippy::missing_safety_doc, reason = "A3 is the one rule for all")]
 
 mod args;
+mod backend;
 mod budget;
+mod buffer;
+mod callback;
 mod conf;
 mod device;
+mod event;
+mod graph;
+mod handle;
+mod malloc_family;
 mod memory;
 mod plugin;
+mod process;
 mod record;
+mod scratch;
+mod shortage;
+mod sparse;
+mod spill;
 mod stats;
 mod status;
 mod stream;
+mod version;
+mod waiting;
+mod work;
 
 #[doc(hidden)]
 pub use conf::open_with_conf;

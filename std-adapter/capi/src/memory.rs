@@ -1,20 +1,24 @@
 //! Allocating and freeing through a stream's handle.
 
 use crate::args::{Growable, give, known_flags, read, text};
-use crate::budget::stowmem_budget;
+use crate::budget::{optional_budget, stowmem_budget};
 use crate::device::{device_of, stowmem_device};
+use crate::process::{lock, process};
 use crate::status::{Failure, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use std::ffi::{c_char, c_void};
-use std::sync::{Mutex, PoisonError};
 use stowmem::Request;
 
-/// Fill the memory with zeros, in stream order. Otherwise it may hold old data.
+/// Fill the memory with zeros, in stream order. Otherwise it may hold old data. If the host is
+/// to touch it at once, use `stowmem_stream_calloc`.
 pub const STOWMEM_REQUEST_ZEROED: u64 = 1;
 /// Keep the memory apart from short-lived allocations.
 pub const STOWMEM_REQUEST_LONG_LIVED: u64 = 2;
 /// Fail with `STOWMEM_WOULD_BLOCK` in place of waiting for a stream.
 pub const STOWMEM_REQUEST_NEVER_BLOCK: u64 = 4;
+/// Make a spillable buffer come back to the same address every time, for captured graphs, raw
+/// pointers and `stowmem_device_sleep`. It needs a backend with pages.
+pub const STOWMEM_REQUEST_KEEP_ADDRESS: u64 = 8;
 
 /// What an allocation needs besides its size. A field of 0 means the default.
 #[repr(C)]
@@ -52,7 +56,10 @@ pub(crate) unsafe fn request_of<'a>(
     let (tag, budget) = unsafe { (text(options.tag, "the tag")?, options.budget.as_ref()) };
     let flags = known_flags(
         options.flags,
-        STOWMEM_REQUEST_ZEROED | STOWMEM_REQUEST_LONG_LIVED | STOWMEM_REQUEST_NEVER_BLOCK,
+        STOWMEM_REQUEST_ZEROED
+            | STOWMEM_REQUEST_LONG_LIVED
+            | STOWMEM_REQUEST_NEVER_BLOCK
+            | STOWMEM_REQUEST_KEEP_ADDRESS,
     )?;
     if flags & STOWMEM_REQUEST_ZEROED != 0 {
         request = request.zeroed();
@@ -63,11 +70,21 @@ pub(crate) unsafe fn request_of<'a>(
     if flags & STOWMEM_REQUEST_NEVER_BLOCK != 0 {
         request = request.never_block();
     }
+    if flags & STOWMEM_REQUEST_KEEP_ADDRESS != 0 {
+        request = request.keep_address();
+    }
     if options.alignment != 0 {
         request = request.align(options.alignment);
     }
     request = tag.map_or(request, |tag| request.tag(tag));
-    Ok(budget.map_or(request, |budget| request.budget(&budget.0)))
+    Ok(optional_budget(budget)?.map_or(request, |budget| request.budget(budget)))
+}
+
+/// # Safety
+/// `options` is null or valid.
+pub(crate) unsafe fn flags_of(options: *const stowmem_request) -> Result<u64, Failure> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { read(options) }?.flags)
 }
 
 /// Allocates memory that work on `stream` can use at once. `request` may be null.
@@ -108,11 +125,9 @@ pub unsafe extern "C" fn stowmem_record_use(
     ptr: *mut c_void,
     stream: Option<&stowmem_stream>,
 ) -> stowmem_status {
-    /// While one call has an address out of its table, another would not find it.
-    static RECORDING: Mutex<()> = Mutex::new(());
     guard(|| {
         let (device, stream) = (device_of(device)?, stream_of(stream)?);
-        let _recording = RECORDING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _inspecting = lock(&process().inspecting);
         // SAFETY: the memory is the caller's, and goes straight back to raw form.
         let buffer = unsafe { device.buffer_from_raw(ptr as u64) }?;
         buffer.record_use(stream);

@@ -5,15 +5,24 @@
 use crate::args::give;
 use crate::conf::Conf;
 use crate::device::stowmem_device;
+use crate::malloc_family::{alloc_cleared, product};
 use crate::memory::{request_of, stowmem_request};
-use crate::status::{Failure, STOWMEM_CAPTURING, catch, guard, stowmem_status};
+use crate::process::{lock, process};
+use crate::status::{
+    Failure, STOWMEM_CAPTURING, STOWMEM_FORKED, STOWMEM_UNKNOWN_POINTER, catch, guard,
+    stowmem_status,
+};
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use stowmem::internal::DeviceInternals;
 use stowmem::{Error, RawStream, Stream};
 
-static DEVICES: [OnceLock<stowmem_device>; 64] = [const { OnceLock::new() }; 64];
+/// Each is null, or a box that is never freed: stored with release, and loaded with acquire.
+static DEVICES: [AtomicPtr<stowmem_device>; 64] = [const { AtomicPtr::new(null_mut()) }; 64];
+/// Whether a parent had opened any of them.
+static HAS_INHERITED: AtomicBool = AtomicBool::new(false);
 
 /// How many of the caller's streams each thread keeps a handle to.
 const RECENT_STREAMS: usize = 16;
@@ -24,24 +33,47 @@ thread_local! {
 
 #[inline]
 fn device(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
-    let known = DEVICES.get(ordinal as usize).and_then(OnceLock::get);
+    let known = DEVICES.get(ordinal as usize).and_then(device_in);
     known.map_or_else(|| open(ordinal), Ok)
+}
+
+#[inline]
+fn device_in(slot: &AtomicPtr<stowmem_device>) -> Option<&'static stowmem_device> {
+    // SAFETY: it is null, or lives for good.
+    unsafe { slot.load(Ordering::Acquire).as_ref() }
+}
+
+/// Makes a child that has just been forked open devices of its own. The calls below then need no
+/// check for a fork.
+pub(crate) fn forget_inherited() {
+    for slot in &DEVICES {
+        if !slot.swap(null_mut(), Ordering::Relaxed).is_null() {
+            HAS_INHERITED.store(true, Ordering::Relaxed);
+        }
+    }
+    let _ = RECENT.try_with(|recent| {
+        recent.try_borrow_mut().map(|mut recent| {
+            std::mem::forget(std::mem::take(&mut *recent));
+        })
+    });
 }
 
 #[cold]
 fn open(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
-    static OPENING: Mutex<()> = Mutex::new(());
     let slot = DEVICES
         .get(ordinal as usize)
         .ok_or_else(|| Failure::invalid(format!("device {ordinal} is not from 0 to 63")))?;
-    let _opening = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(device) = slot.get() {
+    let _opening = lock(&process().opening);
+    if let Some(device) = device_in(slot) {
         return Ok(device);
     }
-    let device = Conf::from_environment()
+    let mut device = Conf::from_environment()
         .and_then(|conf| conf.open(ordinal))
         .map_err(Failure::shown_once)?;
-    Ok(slot.get_or_init(|| device))
+    device.is_plugin = true;
+    let device = &*Box::leak(Box::new(device));
+    slot.store(std::ptr::from_ref(device).cast_mut(), Ordering::Release);
+    Ok(device)
 }
 
 /// Runs `call` on one of the caller's streams.
@@ -68,9 +100,11 @@ unsafe fn on_foreign<T>(
     }
     // SAFETY: the stream is live now, and its handle is used only in calls that pass `raw`.
     let stream = unsafe { device(ordinal)?.device.borrow_stream(raw) }?;
-    // A thread that is ending can do without.
+    // A thread that is ending can do without, and so can a shortage handler.
     let _ = RECENT.try_with(|recent| {
-        let mut recent = recent.borrow_mut();
+        let Ok(mut recent) = recent.try_borrow_mut() else {
+            return;
+        };
         recent.retain(|entry| (entry.0, entry.1) != (ordinal, raw));
         recent.truncate(RECENT_STREAMS - 1);
         recent.insert(0, (ordinal, raw, stream.clone()));
@@ -149,6 +183,28 @@ pub unsafe extern "C" fn stowmem_malloc_with(
     }))
 }
 
+/// As `stowmem_malloc`, for `count` elements of `size` bytes, zeroed as by `stowmem_stream_calloc`.
+///
+/// # Safety
+/// As `stowmem_malloc`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_calloc(
+    count: usize,
+    size: usize,
+    device: c_int,
+    stream: *mut c_void,
+) -> *mut c_void {
+    pointer_or_null(catch(|| {
+        let (bytes, is_host) = (
+            product(count, size)?.max(1),
+            self::device(device)?.is_host(),
+        );
+        let alloc = |stream: &Stream| alloc_cleared(stream, (bytes as u64).into(), is_host);
+        // SAFETY: the caller's promise is the same.
+        unsafe { on_stream(device, stream, alloc) }
+    }))
+}
+
 /// Frees what `stowmem_malloc` gave, after the work queued on `stream` and on the
 /// stream that allocated it. `size` is only a hint. Null is ignored.
 ///
@@ -190,6 +246,14 @@ unsafe fn free_refused(ptr: *mut c_void, ordinal: c_int, failure: Failure) {
         _ if ptr.is_null() => Ok(()),
         // SAFETY: the caller's promise.
         STOWMEM_CAPTURING => catch(|| Ok(unsafe { device(ordinal)?.device.free_raw(ptr as u64) }?)),
+        // A child may free much of what it inherited, so that is printed once.
+        STOWMEM_UNKNOWN_POINTER if HAS_INHERITED.load(Ordering::Relaxed) => {
+            let why = format!(
+                "{ptr:p} is not live in this child of a fork: the parent's memory is not freed"
+            );
+            Failure::new(STOWMEM_FORKED, why).shown_once().report();
+            Ok(())
+        }
         _ => Err(failure),
     };
     if let Err(failure) = freed {
@@ -206,9 +270,4 @@ pub unsafe extern "C" fn stowmem_plugin_device(
 ) -> stowmem_status {
     // SAFETY: the header's rule for pointers.
     guard(|| unsafe { give(out, || Ok(std::ptr::from_ref(device(ordinal)?).cast_mut())) })
-}
-
-/// Whether `device` is one of those behind `stowmem_malloc`.
-pub(crate) fn owns(device: *const stowmem_device) -> bool {
-    (DEVICES.iter().filter_map(OnceLock::get)).any(|ours| std::ptr::eq(ours, device))
 }

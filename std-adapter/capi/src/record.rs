@@ -1,20 +1,10 @@
 //! Recordings, which the `stowmem` command replays and draws.
 
-use crate::args::required;
+use crate::args::{path_of, required};
 use crate::device::{device_of, stowmem_device};
 use crate::status::{Failure, STOWMEM_SYSTEM, STOWMEM_UNSUPPORTED, guard, stowmem_status};
-use std::ffi::{CStr, OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::c_char;
 use stowmem::Recording;
-
-/// # Safety
-/// `path` is null or a C string that outlives the result.
-unsafe fn path_of<'a>(path: *const c_char) -> Option<&'a Path> {
-    // SAFETY: it is not null, so it is a C string.
-    let bytes = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
-    bytes.map(|bytes| OsStr::from_bytes(bytes).as_ref())
-}
 
 /// # Safety
 /// `path` is null or a C string.

@@ -3,9 +3,12 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
+use std::fs::File;
 use std::io::Write;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 use stowmem::Error;
 
 /// What a call returns: `STOWMEM_OK`, or why it failed. Later versions may add codes.
@@ -33,6 +36,18 @@ pub const STOWMEM_SYSTEM: stowmem_status = 8;
 pub const STOWMEM_RUINED: stowmem_status = 9;
 /// A bug in stowmem.
 pub const STOWMEM_INTERNAL: stowmem_status = 10;
+/// The handle was closed, is of another kind, or is another device's.
+pub const STOWMEM_BAD_HANDLE: stowmem_status = 11;
+/// The buffer has a pin that forbids the call.
+pub const STOWMEM_PINNED: stowmem_status = 12;
+/// A wait passed its timeout.
+pub const STOWMEM_TIMED_OUT: stowmem_status = 13;
+/// The call is not allowed inside the callback that made it.
+pub const STOWMEM_IN_CALLBACK: stowmem_status = 14;
+/// The handle, the memory or the driver is from before a `fork`, and is the parent's.
+pub const STOWMEM_FORKED: stowmem_status = 15;
+/// A backend broke a promise of the contract suite.
+pub const STOWMEM_BROKEN_CONTRACT: stowmem_status = 16;
 
 /// A code with its message. It is one word, so that results on the fast paths stay in registers.
 #[derive(Debug)]
@@ -52,6 +67,16 @@ impl Failure {
         Self::new(STOWMEM_INVALID_ARGUMENT, message)
     }
 
+    /// For a callback that returned `status`. If that came from a call of ours, its message says why.
+    pub fn of_callback(name: &str, status: stowmem_status) -> Self {
+        let cause = LAST.try_with(|last| match &*last.borrow() {
+            (code, why) if *code == status => format!(": {}", why.to_string_lossy()),
+            _ => String::new(),
+        });
+        let cause = cause.unwrap_or_default();
+        Self::new(status, format!("{name} failed with status {status}{cause}"))
+    }
+
     pub fn status(&self) -> stowmem_status {
         self.0.0
     }
@@ -67,17 +92,19 @@ impl Failure {
     /// Writes it to standard error, for callers that have no way to ask.
     #[cold]
     pub fn shown(self) -> Self {
-        // `eprintln!` would panic if standard error were closed.
-        let _ = writeln!(std::io::stderr(), "stowmem: {}", self.0.1);
+        // SAFETY: the descriptor is only written to. `io::stderr` has a lock, which a fork may leave held.
+        let mut stderr = ManuallyDrop::new(unsafe { File::from_raw_fd(2) });
+        let _ = stderr.write_all(format!("stowmem: {}\n", self.0.1).as_bytes());
         self
     }
 
     /// As [`Failure::shown`], for a failure that every later call would repeat.
     pub fn shown_once(self) -> Self {
-        static SHOWN: Once = Once::new();
-        let mut first = false;
-        SHOWN.call_once(|| first = true);
-        if first { self.shown() } else { self }
+        static WAS_SHOWN: AtomicBool = AtomicBool::new(false);
+        match WAS_SHOWN.swap(true, Ordering::Relaxed) {
+            true => self,
+            false => self.shown(),
+        }
     }
 
     /// Makes it the thread's last error.
@@ -107,6 +134,9 @@ impl From<Error> for Failure {
             _ if error.is_ruin() => STOWMEM_RUINED,
             Error::WouldBlock { .. } => STOWMEM_WOULD_BLOCK,
             Error::UnknownAddress { .. } => STOWMEM_UNKNOWN_POINTER,
+            Error::ForeignHandle => STOWMEM_BAD_HANDLE,
+            Error::Pinned => STOWMEM_PINNED,
+            Error::TimedOut => STOWMEM_TIMED_OUT,
             Error::Capturing => STOWMEM_CAPTURING,
             Error::Unsupported(_) => STOWMEM_UNSUPPORTED,
             Error::Backend(_) => STOWMEM_SYSTEM,

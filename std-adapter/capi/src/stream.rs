@@ -4,36 +4,59 @@
 //!     Other handles, a thread's recent streams and live memory don't prolong that.
 
 use crate::args::{give, give_handle, required};
+use crate::callback::refuse_in_handler;
 use crate::device::{device_of, stowmem_device};
+use crate::process::{Birth, lock, process};
 use crate::status::{Failure, guard, stowmem_status};
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use stowmem::internal::StreamInternals;
 use stowmem::{Device, Error, RawStream, Stream};
 
 /// A queue of work on a device, and the way to allocate on it.
 pub struct stowmem_stream {
     stream: Stream,
-    adopts: bool,
+    birth: Birth,
+    origin: Origin,
+    pub(crate) is_on_host: bool,
 }
 
-/// One entry for each open handle that adopts. Adoption begins and ends under this lock.
-fn adopted() -> MutexGuard<'static, Vec<Stream>> {
-    static ADOPTED: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
-    ADOPTED.lock().unwrap_or_else(PoisonError::into_inner)
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Made,
+    Borrowed,
+    Adopted,
+    /// A graph pool lends it to its captures, and owns the handle.
+    Lent,
+}
+
+impl stowmem_stream {
+    pub(crate) fn lent(stream: &Stream) -> Self {
+        Self {
+            stream: stream.clone(),
+            birth: Birth::now(),
+            origin: Origin::Lent,
+            is_on_host: false,
+        }
+    }
+
+    /// Whether the caller may destroy the stream itself once this handle is closed.
+    pub(crate) fn is_the_callers(&self) -> bool {
+        matches!(self.origin, Origin::Borrowed | Origin::Adopted) && self.stream.id() != 0
+    }
 }
 
 impl Drop for stowmem_stream {
     fn drop(&mut self) {
-        if !self.adopts {
+        if self.origin != Origin::Adopted {
             return;
         }
-        let mut adopted = adopted();
+        let mut adopted = lock(&process().adopted);
         if let Some(index) = adopted.iter().position(|it| *it == self.stream) {
             adopted.swap_remove(index);
         }
         if !adopted.contains(&self.stream) {
-            // SAFETY: by H1, only handles that borrow are left, and C starts no workers.
+            // SAFETY: by H1, only handles that borrow are left. No worker touches the stream:
+            // moves use streams of their own, and one of the caller's can't wait for memory.
             unsafe { self.stream.disown() };
         }
     }
@@ -41,7 +64,8 @@ impl Drop for stowmem_stream {
 
 #[inline]
 pub(crate) fn stream_of(stream: Option<&stowmem_stream>) -> Result<&Stream, Failure> {
-    Ok(&required(stream, "the stream")?.stream)
+    let stream = required(stream, "the stream")?;
+    stream.birth.admit().map(|()| &stream.stream)
 }
 
 /// # Safety
@@ -49,12 +73,16 @@ pub(crate) fn stream_of(stream: Option<&stowmem_stream>) -> Result<&Stream, Fail
 unsafe fn give_stream(
     device: Option<&stowmem_device>,
     out: *mut *mut stowmem_stream,
-    adopts: bool,
+    origin: Origin,
     make: impl FnOnce(&Device) -> Result<Stream, Error>,
 ) -> stowmem_status {
     let handle = || {
-        let stream = make(device_of(device)?)?;
-        Ok(stowmem_stream { stream, adopts })
+        Ok(stowmem_stream {
+            stream: make(device_of(device)?)?,
+            birth: Birth::now(),
+            origin,
+            is_on_host: device.is_some_and(stowmem_device::is_host),
+        })
     };
     // SAFETY: the caller's promise.
     guard(|| unsafe { give_handle(out, handle) })
@@ -69,7 +97,7 @@ pub unsafe extern "C" fn stowmem_stream_create(
 ) -> stowmem_status {
     // SAFETY: A3.
     unsafe {
-        give_stream(device, out, false, |device| {
+        give_stream(device, out, Origin::Made, |device| {
             device.new_stream_with_priority(priority)
         })
     }
@@ -86,7 +114,7 @@ pub unsafe extern "C" fn stowmem_stream_borrow(
 ) -> stowmem_status {
     // SAFETY: A3, which for `raw` means a live stream during calls that pass it.
     unsafe {
-        give_stream(device, out, false, |device| {
+        give_stream(device, out, Origin::Borrowed, |device| {
             device.borrow_stream(RawStream(raw as u64))
         })
     }
@@ -107,7 +135,7 @@ pub unsafe extern "C" fn stowmem_stream_adopt(
             "the per-thread stream can only be borrowed",
         )),
         raw => {
-            let mut adopted = adopted();
+            let mut adopted = lock(&process().adopted);
             // SAFETY: the caller promises that the stream outlives the handle, and H1.
             let stream = unsafe { device.adopt_stream(raw, ()) }?;
             adopted.push(stream.clone());
@@ -115,15 +143,27 @@ pub unsafe extern "C" fn stowmem_stream_adopt(
         }
     };
     // SAFETY: A3.
-    unsafe { give_stream(device, out, true, adopt) }
+    unsafe { give_stream(device, out, Origin::Adopted, adopt) }
 }
 
 /// Gives up the handle. Memory allocated on the stream stays valid, and can be freed
 /// on any other stream of the device. Null is ignored.
 #[unsafe(no_mangle)]
-pub extern "C" fn stowmem_stream_close(stream: Option<Box<stowmem_stream>>) -> stowmem_status {
+pub unsafe extern "C" fn stowmem_stream_close(stream: *mut stowmem_stream) -> stowmem_status {
     guard(|| {
-        drop(stream);
+        // SAFETY: A3.
+        let Some(handle) = (unsafe { stream.as_ref() }) else {
+            return Ok(());
+        };
+        handle.birth.admit()?;
+        refuse_in_handler()?;
+        if handle.origin == Origin::Lent {
+            return Err(Failure::invalid(
+                "a capture's stream is its pool's to close",
+            ));
+        }
+        // SAFETY: it is an open handle, and not a pool's, so it came from a box.
+        drop(unsafe { Box::from_raw(stream) });
         Ok(())
     })
 }

@@ -3,8 +3,6 @@
 
 #include "expect.h"
 
-#define REFUSED(status, words, call) EXPECT((call) == (status) && strstr(stowmem_last_error(), words))
-
 static stowmem_device *device;
 static stowmem_stream *stream;
 

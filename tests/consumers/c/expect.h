@@ -19,6 +19,8 @@
 // For stowmem's, the driver's and the runtime's calls alike.
 #define OK(call) EXPECT((call) == 0)
 
+#define REFUSED(status, words, call) EXPECT((call) == (status) && strstr(stowmem_last_error(), words))
+
 #define EXPECT_THROW(type, words, statement)      \
   do {                                            \
     bool thrown = false;                          \
@@ -36,4 +38,23 @@ static inline stowmem_stats stats_of(const stowmem_device* device) {
   stats.size = sizeof stats;
   OK(stowmem_device_get_stats(device, &stats));
   return stats;
+}
+
+static inline stowmem_range whole(const stowmem_buffer* buffer) {
+  stowmem_range range = {buffer, 0, STOWMEM_REST};
+  return range;
+}
+
+static inline stowmem_buffer_info info_of(const stowmem_buffer* buffer) {
+  stowmem_buffer_info info;
+  info.size = sizeof info;
+  OK(stowmem_buffer_get_info(buffer, &info));
+  return info;
+}
+
+static inline uint8_t byte_at(const stowmem_stream* stream, const stowmem_buffer* buffer, uint64_t offset) {
+  stowmem_range range = {buffer, offset, 1};
+  uint8_t byte;
+  OK(stowmem_stream_download(stream, &byte, range));
+  return byte;
 }

@@ -38,6 +38,22 @@ test_c() {
   "${cc[@]}" "${checked[@]}" "$tests/api.c" -o "$out/api" -L"$out" -lstowmem_c -pthread
   fails 0 "stowmem: no live block starts at" env STOWMEM_CONF=limit=8MiB "$out/api"
   fails 1 'STOWMEM_CONF: in "limit=lots", expected a size' env STOWMEM_CONF=limit=lots "$out/api" malloc
+
+  for source in "$tests"/{buffers,spilling,custom_backend}.c "$capi/examples/backend.c"; do
+    "${cc[@]}" "${checked[@]}" -Wno-unused-parameter "$source" -o "$(basename "$source" .c)" -L"$out" -lstowmem_c -pthread
+  done
+  ./buffers
+  STOWMEM_CONF=limit=16MiB,spill_to_host=8MiB,spill_to_dir=.,spill_file_limit=100MiB ./spilling
+  ./custom_backend
+  ./backend | grep '^24 layers of 2 MiB came back intact' >/dev/null
+
+  # AddressSanitizer's own allocator can be left locked by a fork.
+  "${cc[@]}" "$tests/forking.c" -o forking -L"$out" -lstowmem_c -pthread
+  fails 0 "the parent's memory is not freed" env STOWMEM_CONF=backend=host ./forking
+
+  "${CXX:-g++}" -std=c++17 -g -Wall -Wextra -pedantic -Werror -I"$capi/include" "${checked[@]}" \
+    "$tests/owners.cpp" -o owners -L"$out" -lstowmem_c -pthread
+  ./owners
 }
 
 # Enters the directory of the wheels, and builds a CUDA runtime that calls the stand-in driver.

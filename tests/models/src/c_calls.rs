@@ -5,6 +5,7 @@
 )]
 
 mod conf;
+mod handles;
 
 use crate::{Counts, Target, overlap, random_script, size, steps};
 use std::ffi::{CStr, c_char, c_void};
@@ -56,7 +57,7 @@ const NEVER_BLOCK: u64 = 4;
 const LIMIT: u64 = 16 * MIB;
 
 /// Devices, streams, budgets and memory by address, from C: by handles, through
-/// `stowmem_malloc`, and with the settings of `STOWMEM_CONF`.
+/// `stowmem_malloc`, and with the settings of `STOWMEM_CONF`. Then every other kind of handle.
 pub static C_CALLS: Target = Target {
     run,
     seed: random_script,
@@ -151,6 +152,7 @@ fn run(script: &[u8]) -> Counts {
         freed: 256,
         counts: conf::run(script),
     };
+    world.counts.merge(&handles::run(script));
     for &step in steps {
         world.step(step);
         world.compare();
@@ -314,7 +316,7 @@ impl World {
             1 => expect(alloc(stream, 1, [detail * 8 + 1; 6]), &invalid),
             2 => expect(alloc(stream, 1, [48, 0, 0, 0, 0, 1]), &invalid),
             3 => expect(
-                alloc(stream, 1, [16, 8 << (detail % 61), 0, 0, 0, 0]),
+                alloc(stream, 1, [16, 16 << (detail % 60), 0, 0, 0, 0]),
                 &invalid,
             ),
             4 => expect(

@@ -42,8 +42,10 @@ models! {
     the_router_agrees_with_its_model: ROUTER, 8, PLACED;
     stacked_pools_agree_with_their_model: STACKED, 8, PLACED;
     swap_files_agree_with_their_model: SWAP, 8, ["exhaustion", "faults", "damage"];
-    the_c_calls_agree_with_their_model: C_CALLS, 8, [
+    the_c_calls_agree_with_their_model: C_CALLS, 32, [
         "allocations", "exhaustion", "misuse", "stowmem_malloc", "settings that open a device",
+        "pins", "sleeps", "launches", "contents checked", "bad handles and ranges",
+        "calls from a callback", "backend faults",
     ];
     logs_give_an_error_or_a_sound_trace: RMM_LOG, 500, ["events"];
     snapshots_give_an_error_or_a_sound_trace: SNAPSHOT, 500, ["events"];

@@ -1,0 +1,137 @@
+//! What the library keeps for a whole process, and what becomes of that at `fork`.
+//!
+//! P1. A child has the parent's memory but one of its threads, so any inherited lock may be
+//!     held for good, and any inherited file is the parent's too. The child therefore never
+//!     locks, uses or drops what it inherits. It starts afresh, with globals of its own.
+//! P2. Every handle has a [`Birth`], which is checked before anything behind it is touched.
+
+use crate::callback;
+use crate::handle::Table;
+use crate::status::{Failure, STOWMEM_FORKED};
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use stowmem::Stream;
+
+pub(crate) struct Process {
+    pub handles: Table,
+    /// One entry for each open handle that adopts. Adoption begins and ends under this lock.
+    pub adopted: Mutex<Vec<Stream>>,
+    /// Held while a device of `stowmem_malloc` is opened.
+    pub opening: Mutex<()>,
+    /// Held while an address is out of its table for a look, where another call would miss it.
+    pub inspecting: Mutex<()>,
+    /// Whether it has opened a GPU's driver.
+    has_driver: AtomicBool,
+    parent: Option<&'static Process>,
+    /// Handles that were born earlier are an ancestor's.
+    first_birth: Birth,
+}
+
+static FIRST: Process = Process::after(None, Birth(1));
+/// Replaced only in a child that has yet to start a thread.
+static CURRENT: AtomicPtr<Process> = AtomicPtr::new((&raw const FIRST).cast_mut());
+static NEXT_BIRTH: AtomicU64 = AtomicU64::new(1);
+/// Until a fork or a sealed callback, no handle can be refused, and calls skip the checks.
+/// Each thread that needs to see it set has set it, or was started afterwards.
+static IS_WATCHFUL: AtomicBool = AtomicBool::new(false);
+
+unsafe extern "C" {
+    safe fn pthread_atfork(
+        prepare: Option<extern "C" fn()>,
+        parent: Option<extern "C" fn()>,
+        child: Option<extern "C" fn()>,
+    ) -> c_int;
+}
+
+/// Runs as the library is loaded. A static link keeps it with the statics beside it.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn on_load() {
+        pthread_atfork(None, None, Some(start_afresh));
+    }
+    on_load
+};
+
+extern "C" fn start_afresh() {
+    let child = Process::after(Some(process()), Birth::now());
+    CURRENT.store(Box::leak(Box::new(child)), Ordering::Relaxed);
+    watch();
+    crate::plugin::forget_inherited();
+}
+
+pub(crate) fn process() -> &'static Process {
+    // SAFETY: it points to the static, or to a box that is never freed.
+    unsafe { &*CURRENT.load(Ordering::Relaxed) }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Turns on the checks of [`Birth::admit`].
+pub(crate) fn watch() {
+    if !IS_WATCHFUL.load(Ordering::Relaxed) {
+        IS_WATCHFUL.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Process {
+    const fn after(parent: Option<&'static Self>, first_birth: Birth) -> Self {
+        Self {
+            handles: Table::new(),
+            adopted: Mutex::new(Vec::new()),
+            opening: Mutex::new(()),
+            inspecting: Mutex::new(()),
+            has_driver: AtomicBool::new(false),
+            parent,
+            first_birth,
+        }
+    }
+
+    /// To be called before a GPU's driver is opened. None survives a fork.
+    pub fn claim_driver(&self) -> Result<(), Failure> {
+        let mut ancestors = std::iter::successors(self.parent, |process| process.parent);
+        if ancestors.any(|process| process.has_driver.load(Ordering::Relaxed)) {
+            return Err(Failure::new(
+                STOWMEM_FORKED,
+                "the GPU's driver was opened before a fork, and a child can't use it: \
+                 fork before the first use, or exec",
+            ));
+        }
+        self.has_driver.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+/// When a handle was made: a number that no other handle of the process or its ancestors has.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Birth(pub u64);
+
+impl Birth {
+    pub fn now() -> Self {
+        Self(NEXT_BIRTH.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Fails unless this thread may use the handle now.
+    #[inline(always)]
+    pub fn admit(self) -> Result<(), Failure> {
+        match IS_WATCHFUL.load(Ordering::Relaxed) {
+            false => Ok(()),
+            true => self.admit_watchfully(),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn admit_watchfully(self) -> Result<(), Failure> {
+        if self < process().first_birth {
+            return Err(Failure::new(
+                STOWMEM_FORKED,
+                "the handle was made before a fork, and is the parent's: open one in the child",
+            ));
+        }
+        callback::refuse_if_sealed()
+    }
+}

@@ -1,0 +1,138 @@
+//! Moving spillable buffers ahead of need, and steering their eviction.
+
+use super::buffer::stowmem_spillable;
+use super::tiers::tier_of;
+use crate::args::give;
+use crate::handle::{Kind, close, open, with, with_mut};
+use crate::status::{Failure, guard, stowmem_status};
+use crate::stream::{stowmem_stream, stream_of};
+use crate::waiting::wait_for;
+use stowmem::{Error, Eviction, Pending, Spillable};
+
+/// Evict it by when it is expected to be pinned next: the default.
+pub const STOWMEM_EVICT_NORMAL: u32 = 0;
+/// Evict it before any that has another hint.
+pub const STOWMEM_EVICT_FIRST: u32 = 1;
+/// Evict it only when no other will do.
+pub const STOWMEM_EVICT_LAST: u32 = 2;
+
+/// A move that a worker thread is making.
+pub struct stowmem_pending {
+    work: Pending,
+    outcome: Option<Result<(), Error>>,
+}
+
+impl Kind for stowmem_pending {
+    const NAME: &str = "the pending move";
+}
+
+/// # Safety
+/// `out` is null or valid.
+unsafe fn start(
+    spillable: *const stowmem_spillable,
+    out: *mut *mut stowmem_pending,
+    begin: impl FnOnce(&Spillable) -> Result<Pending, Failure>,
+) -> stowmem_status {
+    let started = || {
+        let mut pending = stowmem_pending {
+            work: with(spillable, |spillable| begin(&spillable.0))?,
+            outcome: None,
+        };
+        // What is refused at once is this call's failure, for callers who don't wait.
+        pending.wait(0);
+        pending.outcome.transpose()?;
+        Ok(pending)
+    };
+    guard(|| match out.is_null() {
+        true => started().map(drop),
+        // SAFETY: the caller's promise.
+        false => unsafe { give(out, || started().map(open)) },
+    })
+}
+
+impl stowmem_pending {
+    fn wait(&mut self, timeout_ms: u64) {
+        if self.outcome.is_none() {
+            let outcome = wait_for(&mut self.work, timeout_ms);
+            self.outcome = (outcome != Err(Error::TimedOut)).then_some(outcome);
+        }
+    }
+}
+
+/// Starts to bring the buffer to the device, for a later pin on `stream`. `pending` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_spillable_prefetch(
+    spillable: *const stowmem_spillable,
+    stream: Option<&stowmem_stream>,
+    pending: *mut *mut stowmem_pending,
+) -> stowmem_status {
+    let begin = |spillable: &Spillable| Ok(spillable.prefetch(stream_of(stream)?));
+    // SAFETY: A3.
+    unsafe { start(spillable, pending, begin) }
+}
+
+/// Moves the buffer to a `STOWMEM_TIER_`, and out of faster ones. It blocks until that is done.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_spillable_move_to(
+    spillable: *const stowmem_spillable,
+    tier: u32,
+) -> stowmem_status {
+    guard(|| with(spillable, |it| Ok(it.0.move_to(tier_of(tier)?)?)))
+}
+
+/// As `stowmem_spillable_move_to`, on a worker thread. `pending` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_spillable_start_move_to(
+    spillable: *const stowmem_spillable,
+    tier: u32,
+    pending: *mut *mut stowmem_pending,
+) -> stowmem_status {
+    let begin = |spillable: &Spillable| Ok(spillable.start_move_to(tier_of(tier)?));
+    // SAFETY: A3.
+    unsafe { start(spillable, pending, begin) }
+}
+
+/// Frees every copy with no write. The buffer then reads as zeros, or as its weight file.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_spillable_discard(spillable: *const stowmem_spillable) -> stowmem_status {
+    guard(|| with(spillable, |spillable| Ok(spillable.0.discard()?)))
+}
+
+/// Says how readily the buffer is to be evicted, with a `STOWMEM_EVICT_` value.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_spillable_hint(
+    spillable: *const stowmem_spillable,
+    eviction: u32,
+) -> stowmem_status {
+    guard(|| {
+        with(spillable, |spillable| {
+            spillable.0.hint(match eviction {
+                STOWMEM_EVICT_NORMAL => Eviction::Normal,
+                STOWMEM_EVICT_FIRST => Eviction::First,
+                STOWMEM_EVICT_LAST => Eviction::Last,
+                _ => return Err(Failure::invalid(format!("unknown hint {eviction}"))),
+            });
+            Ok(())
+        })
+    })
+}
+
+/// Gives the move's status, or `STOWMEM_TIMED_OUT` if it still goes on after `timeout_ms`.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_pending_wait(
+    pending: *const stowmem_pending,
+    timeout_ms: u64,
+) -> stowmem_status {
+    guard(|| {
+        with_mut(pending, |pending| {
+            pending.wait(timeout_ms);
+            Ok(pending.outcome.unwrap_or(Err(Error::TimedOut))?)
+        })
+    })
+}
+
+/// Gives up the handle, without waiting for the move. Null is ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_pending_close(pending: *mut stowmem_pending) -> stowmem_status {
+    close(pending)
+}
