@@ -25,6 +25,7 @@ mod mark;
 mod name;
 mod owner;
 mod placement;
+pub mod plan;
 mod pool;
 mod request;
 mod reuse;

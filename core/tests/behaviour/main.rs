@@ -17,6 +17,7 @@ mod locked;
 mod paged;
 mod paging;
 mod placements;
+mod planning;
 mod reshaping;
 mod rig;
 mod segments;

@@ -5,12 +5,14 @@
 pub mod adapter;
 mod c_calls;
 mod placements;
+mod plan;
 mod readers;
 mod swap;
 
 pub use adapter::ADAPTER;
 pub use c_calls::C_CALLS;
 pub use placements::{BUDDY, CLASSES, HEAP, ROUTER, STACK, STACKED};
+pub use plan::PLANNER;
 pub use readers::{RMM_LOG, SNAPSHOT};
 pub use swap::SWAP;
 

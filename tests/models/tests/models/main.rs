@@ -49,6 +49,9 @@ models! {
     ];
     logs_give_an_error_or_a_sound_trace: RMM_LOG, 500, ["events"];
     snapshots_give_an_error_or_a_sound_trace: SNAPSHOT, 500, ["events"];
+    plans_agree_with_brute_force: PLANNER, 400, [
+        "plans", "clashes", "bounds over the load", "proofs by search",
+    ];
     the_adapter_agrees_with_its_model: ADAPTER, 24, [
         "exhaustion", "faults", "handler panics", "launches", "reuse across streams",
         "reuse behind a wait", "KiB spilled to the host", "KiB spilled to the file",
