@@ -1,6 +1,7 @@
 //! Every allocator on one trace, beside what the recording program held.
 
 use crate::{
+    plan,
     progress::Progress,
     replay::{Allocator, Fault, Outcome, Replay},
     text,
@@ -17,6 +18,8 @@ pub struct Comparison {
     capacity: Option<u64>,
     peak_live: u64,
     recorded: Option<u64>,
+    /// The arena of a plan made ahead of time.
+    planned: Option<u64>,
     pub verdicts: Vec<Verdict>,
 }
 
@@ -58,8 +61,19 @@ impl Comparison {
             capacity,
             peak_live,
             recorded,
+            planned: None,
             verdicts,
         })
+    }
+
+    /// Adds what knowing the whole trace in advance would save.
+    pub fn with_plan(self, trace: &Trace) -> Self {
+        let planned = plan::quickly(trace).map(|summary| summary.arena_bytes);
+        Self { planned, ..self }
+    }
+
+    fn plan_fits(&self) -> Option<bool> {
+        Some(self.planned? <= self.capacity?)
     }
 
     pub fn table(&self) -> String {
@@ -86,11 +100,13 @@ impl Comparison {
                 over(row.peak_reserved()),
                 over(row.smallest),
                 text::count(row.uncapped.driver_calls as usize),
-                row.fits
-                    .map_or("", |fits| if fits { "yes" } else { "no" })
-                    .to_owned(),
+                yes_or_no(row.fits).to_owned(),
             ]
         }));
+        if self.planned.is_some() {
+            let (arena, fits) = (over(self.planned), yes_or_no(self.plan_fits()));
+            rows.push(["plan", &arena, &arena, "1", fits].map(str::to_owned));
+        }
         if self.recorded.is_some() {
             rows.push(["as recorded", &over(self.recorded), "", "", ""].map(str::to_owned));
         }
@@ -111,6 +127,8 @@ impl Comparison {
         };
         object["capacity"] = self.capacity.into();
         object["allocators"] = self.rows.iter().map(row).collect();
+        let plan = |bytes| json!({"arena_bytes": bytes, "fits": self.plan_fits()});
+        object["plan"] = self.planned.map(plan).into();
         object["failures"] = self.verdicts.iter().map(Verdict::to_json).collect();
     }
 }
@@ -122,6 +140,10 @@ impl Row {
             .is_none()
             .then_some(self.uncapped.peak_reserved)
     }
+}
+
+fn yes_or_no(answer: Option<bool>) -> &'static str {
+    answer.map_or("", |answer| if answer { "yes" } else { "no" })
 }
 
 fn fits(

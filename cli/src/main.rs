@@ -2,6 +2,7 @@
 
 mod command;
 mod compare;
+mod plan;
 mod progress;
 mod replay;
 mod report;

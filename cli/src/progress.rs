@@ -37,14 +37,19 @@ impl Progress {
 
     /// Says how much is done; a `total` of 0 is unknown.
     pub fn update(&mut self, done: u64, total: u64) {
+        self.show(|| match done.saturating_mul(100).checked_div(total) {
+            Some(percent) => format!("{percent}%"),
+            None => crate::text::bytes(done),
+        });
+    }
+
+    /// Says how it is going, in words that are made only if it is time to show them.
+    pub fn show(&mut self, amount: impl FnOnce() -> String) {
         if Instant::now() < self.due {
             return;
         }
         self.due = Self::next_time(self.in_place);
-        let amount = match done.saturating_mul(100).checked_div(total) {
-            Some(percent) => format!("{percent}%"),
-            None => crate::text::bytes(done),
-        };
+        let amount = amount();
         self.clear();
         self.showing = self.in_place;
         let end = if self.in_place { "" } else { "\n" };

@@ -241,7 +241,8 @@ impl Builder {
                 count => format!("{what}: {count}, the first at {place}"),
             });
         }
-        if trace.blocks.is_empty() && trace.failures().next().is_none() {
+        if trace.blocks.is_empty() && trace.problem.is_empty() && trace.failures().next().is_none()
+        {
             let notes = trace.notes.iter().map(|note| format!("; {note}"));
             let notes: String = notes.collect();
             return Err(ReadError::new(format!("there are no allocations{notes}")));

@@ -4,7 +4,7 @@ use super::{
     Devices, ReadError, Trace,
     error::quote,
     input::{self, Encoding, Input, peek},
-    json, pickle, rmm, snapshot, wrappers,
+    json, pickle, problem, rmm, snapshot, wrappers,
 };
 use std::io::Read;
 
@@ -32,6 +32,9 @@ fn read_text(input: Input<'_>, devices: Devices) -> Result<Vec<Trace>, ReadError
     if let Some(header) = rmm::find_header(&head)? {
         return devices.read_the_only("an RMM log", || rmm::read(input, header));
     }
+    if let Some(header) = problem::find_header(&head)? {
+        return devices.read_the_only("a planning problem", || problem::read(input, header));
+    }
     match head.trim_ascii_start() {
         _ if rmm::is_debug_log(&head) => Err(ReadError::new(
             "this is RMM's debug log, which doesn't list every allocation: record one with \
@@ -46,7 +49,8 @@ fn read_text(input: Input<'_>, devices: Devices) -> Result<Vec<Trace>, ReadError
         }
         _ => Err(ReadError::new(format!(
             "this is no pickle, JSON or page from PyTorch, and has no header such as RMM's \
-             Thread,Time,Action,Pointer,Size,Stream: it starts {}",
+             Thread,Time,Action,Pointer,Size,Stream or minimalloc's id,lower,upper,size: \
+             it starts {}",
             quote(&head)
         ))
         .on_line(1)),

@@ -24,6 +24,7 @@ mod labels;
 mod limits;
 mod objects;
 mod pickle;
+mod problem;
 mod profiler;
 mod rmm;
 mod rows;
@@ -34,6 +35,7 @@ mod wrappers;
 pub use devices::Devices;
 pub use error::ReadError;
 pub use labels::{Label, LabelId, Labels};
+pub use problem::PlanRow;
 
 use std::{fs::File, io::Read, path::Path, rc::Rc};
 
@@ -50,6 +52,8 @@ pub enum Format {
     ProfilerTrace,
     /// A raw memory timeline from PyTorch's profiler.
     MemoryTimeline,
+    /// A planning problem in minimalloc's CSV.
+    Problem,
 }
 
 /// One device's allocations and frees, in order.
@@ -91,6 +95,8 @@ pub struct Trace {
     pub block_pools: Vec<u16>,
     /// What the file calls each stream; empty if the format has no streams.
     pub stream_handles: Vec<u64>,
+    /// A planning problem's buffers, in the file's order; empty for any other file.
+    pub problem: Vec<PlanRow>,
     /// How many streams the events name.
     pub streams: usize,
     /// How many slots the blocks name: the most that are live at once.
@@ -237,6 +243,7 @@ impl Format {
             Self::Snapshot => "pytorch_snapshot",
             Self::ProfilerTrace => "pytorch_profiler_trace",
             Self::MemoryTimeline => "pytorch_memory_timeline",
+            Self::Problem => "minimalloc_csv",
         }
     }
 }
@@ -309,7 +316,7 @@ impl Trace {
     pub fn place(&self, line: u32) -> String {
         match (self.format, line) {
             (_, 0) => "a block from before the recording".to_owned(),
-            (Format::RmmLog, _) => format!("line {line}"),
+            (Format::RmmLog | Format::Problem, _) => format!("line {line}"),
             (Format::Snapshot | Format::MemoryTimeline, _) => format!("trace entry {line}"),
             (Format::ProfilerTrace, _) => format!("trace event {line}"),
         }

@@ -2,6 +2,8 @@
 
 /// Operations in a trace, and rows or events in a file.
 pub const EVENTS: usize = 100_000_000;
+/// Lines in a planning problem.
+pub const PROBLEM_LINES: u64 = 20_000_000;
 /// Streams in a trace.
 pub const STREAMS: usize = 1 << 16;
 /// Devices that are read from one file.

@@ -8,7 +8,7 @@ use super::{
     builder::{Builder, Origin},
     error::quote,
     limits,
-    rows::Rows,
+    rows::{self, Rows},
 };
 use std::io::BufRead;
 
@@ -53,22 +53,9 @@ struct Columns {
 impl Columns {
     const NEEDED: [&str; 3] = ["Action", "Pointer", "Size"];
 
-    fn named<'a>(row: &'a Rows<impl BufRead>, name: &'a str) -> impl Iterator<Item = usize> {
-        (0..row.len()).filter(|&index| row.field(index).eq_ignore_ascii_case(name.as_bytes()))
-    }
-
     fn from_header(row: &Rows<impl BufRead>) -> Result<Self, ReadError> {
-        let refuse = |cause| ReadError::new(cause).on_line(row.line());
-        let optional = |name: &str| {
-            let mut found = Self::named(row, name);
-            match (found.next(), found.next()) {
-                (_, Some(_)) => Err(refuse(format!("the header has two {name} columns"))),
-                (index, None) => Ok(index),
-            }
-        };
-        let [action, pointer, size] = Self::NEEDED.map(|name| {
-            optional(name)?.ok_or_else(|| refuse(format!("the header has no {name} column")))
-        });
+        let optional = |name| row.column(&[name]);
+        let [action, pointer, size] = Self::NEEDED.map(|name| row.needed_column(&[name]));
         Ok(Self {
             header_line: row.line(),
             count: row.len(),
@@ -93,23 +80,11 @@ impl Columns {
 
 /// The first row that looks like a header.
 pub(super) fn find_header(head: &[u8]) -> Result<Option<Header>, ReadError> {
-    let mut nearest = None;
-    for delimiter in *b",;\t|" {
-        let mut rows = Rows::new(head, delimiter);
-        for _ in 0..=limits::TITLE_LINES {
-            if rows.advance() != Ok(true) {
-                break;
-            }
-            let present = |name: &&&str| Columns::named(&rows, name).next().is_some();
-            if Columns::NEEDED.iter().filter(present).count() >= 2 {
-                match Columns::from_header(&rows) {
-                    Ok(columns) => return Ok(Some(Header(delimiter, columns))),
-                    Err(error) => nearest = nearest.or(Some(error)),
-                }
-            }
-        }
-    }
-    nearest.map_or(Ok(None), Err)
+    let found = rows::find_header(head, |row| {
+        let present = |name: &&&str| row.column(&[name]) != Ok(None);
+        (Columns::NEEDED.iter().filter(present).count() >= 2).then(|| Columns::from_header(row))
+    });
+    Ok(found?.map(|(delimiter, columns)| Header(delimiter, columns)))
 }
 
 /// Whether this starts RMM's other log, whose lines are `[thread][time][level] message`.
@@ -187,7 +162,7 @@ impl<R: BufRead> Log<R> {
 
     fn take_event(&mut self, line: u32) -> Result<(), ReadError> {
         let columns = self.columns;
-        self.check_shape()?;
+        self.rows.check_shape(columns.least(), columns.count)?;
         let action = self.rows.field(columns.action);
         let is = |name: &str| action.eq_ignore_ascii_case(name.as_bytes());
         let row = if is("allocate") {
@@ -207,7 +182,7 @@ impl<R: BufRead> Log<R> {
         };
 
         let stream = match columns.stream {
-            Some(index) => self.parse(index, "Stream", "a number", parse_stream)?,
+            Some(index) => self.rows.parse(index, "Stream", "a number", parse_stream)?,
             None => 0,
         };
         let origin = Origin {
@@ -254,21 +229,6 @@ impl<R: BufRead> Log<R> {
         Ok(())
     }
 
-    /// Refuses a row whose fields may have shifted.
-    fn check_shape(&self) -> Result<(), ReadError> {
-        let Self { rows, columns, .. } = self;
-        let spills_over = (columns.count..rows.len()).any(|index| !rows.field(index).is_empty());
-        if rows.len() < columns.least() || spills_over {
-            return Err(ReadError::new(format!(
-                "the header has {} fields but this row has {}, starting with {}",
-                columns.count,
-                rows.len(),
-                quote(rows.field(0))
-            )));
-        }
-        Ok(())
-    }
-
     fn skip_unknown(&mut self, line: u32) -> Result<(), ReadError> {
         let header_line = self.columns.header_line;
         let what = match Columns::from_header(&self.rows) {
@@ -303,29 +263,19 @@ impl<R: BufRead> Log<R> {
 
     fn pointer(&self) -> Result<u64, ReadError> {
         let expected = "a hexadecimal address";
-        self.parse(self.columns.pointer, "Pointer", expected, parse_pointer)
+        self.rows
+            .parse(self.columns.pointer, "Pointer", expected, parse_pointer)
     }
 
     fn size(&self) -> Result<u64, ReadError> {
         let expected = "a whole number of bytes, in plain digits and under 2^64";
-        self.parse(self.columns.size, "Size", expected, parse_bytes)
+        self.rows
+            .parse(self.columns.size, "Size", expected, parse_bytes)
     }
 
     /// A figure that only some rows have.
     fn extra(&self, column: Option<usize>) -> Option<u64> {
         parse_bytes(self.rows.field(column?))
-    }
-
-    fn parse(
-        &self,
-        index: usize,
-        name: &str,
-        expected: &str,
-        parse: impl Fn(&[u8]) -> Option<u64>,
-    ) -> Result<u64, ReadError> {
-        let field = self.rows.field(index);
-        parse(field)
-            .ok_or_else(|| ReadError::new(format!("{name} {} is not {expected}", quote(field))))
     }
 }
 
@@ -359,7 +309,7 @@ impl Clock {
 }
 
 /// Takes off the apostrophe that keeps a spreadsheet from reading a tag as a formula.
-fn unguarded(tag: &[u8]) -> &[u8] {
+pub(super) fn unguarded(tag: &[u8]) -> &[u8] {
     let is_guarded = |rest: &&[u8]| {
         String::from_utf8_lossy(rest)
             .trim_start()
@@ -377,7 +327,7 @@ fn parse_digits(text: &[u8], radix: u32) -> Option<u64> {
 }
 
 /// Data frames write `1024.0`. `1.000` could be a thousand, so it is not taken.
-fn parse_bytes(text: &[u8]) -> Option<u64> {
+pub(super) fn parse_bytes(text: &[u8]) -> Option<u64> {
     let whole = (text.strip_suffix(b".0")).or_else(|| text.strip_suffix(b".00"));
     parse_digits(whole.unwrap_or(text), 10)
 }

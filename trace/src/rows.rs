@@ -1,6 +1,6 @@
 //! CSV rows of bounded size, each with its true line number.
 
-use super::{ReadError, limits};
+use super::{ReadError, error::quote, limits};
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use std::io::BufRead;
 
@@ -104,4 +104,72 @@ impl<R: BufRead> Rows<R> {
     pub fn field(&self, index: usize) -> &[u8] {
         self.raw(index).trim_ascii()
     }
+
+    /// In a header, the column that has one of `names`, in any letter case.
+    pub fn column(&self, names: &[&str]) -> Result<Option<usize>, ReadError> {
+        let has = |index, name: &str| self.field(index).eq_ignore_ascii_case(name.as_bytes());
+        let mut found = (0..self.len).filter(|&index| names.iter().any(|name| has(index, name)));
+        match (found.next(), found.next()) {
+            (index, None) => Ok(index),
+            _ => Err(self.header_has("two", names[0], "columns")),
+        }
+    }
+
+    /// As [`Rows::column`], for one that must be there.
+    pub fn needed_column(&self, names: &[&str]) -> Result<usize, ReadError> {
+        (self.column(names)?).ok_or_else(|| self.header_has("no", names[0], "column"))
+    }
+
+    fn header_has(&self, count: &str, name: &str, columns: &str) -> ReadError {
+        ReadError::new(format!("the header has {count} {name} {columns}")).on_line(self.line)
+    }
+
+    /// Refuses a row whose fields may have shifted: it has under `least`, or more than its header.
+    pub fn check_shape(&self, least: usize, in_header: usize) -> Result<(), ReadError> {
+        let spills_over = (in_header..self.len).any(|index| !self.field(index).is_empty());
+        if self.len < least || spills_over {
+            return Err(ReadError::new(format!(
+                "the header has {in_header} fields but this row has {}, starting with {}",
+                self.len,
+                quote(self.field(0))
+            )));
+        }
+        Ok(())
+    }
+
+    /// A field's value, or an error that says what column `name` is `expected` to hold.
+    pub fn parse<T>(
+        &self,
+        index: usize,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<T, ReadError> {
+        let field = self.field(index);
+        parse(field)
+            .ok_or_else(|| ReadError::new(format!("{name} {} is not {expected}", quote(field))))
+    }
+}
+
+/// The first row that `read` takes for a header, with its delimiter; or else what was wrong with
+/// the first that looked like one.
+pub(super) fn find_header<H>(
+    head: &[u8],
+    read: impl Fn(&Rows<&[u8]>) -> Option<Result<H, ReadError>>,
+) -> Result<Option<(u8, H)>, ReadError> {
+    let mut nearest = None;
+    for delimiter in *b",;\t|" {
+        let mut rows = Rows::new(head, delimiter);
+        for _ in 0..=limits::TITLE_LINES {
+            if rows.advance() != Ok(true) {
+                break;
+            }
+            match read(&rows) {
+                Some(Ok(header)) => return Ok(Some((delimiter, header))),
+                Some(Err(error)) => nearest = nearest.or(Some(error)),
+                None => {}
+            }
+        }
+    }
+    nearest.map_or(Ok(None), Err)
 }

@@ -1,5 +1,6 @@
 //! The command line.
 
+use super::plan;
 use crate::replay::{Allocator, Memory};
 use clap::{
     Arg, ArgAction, ArgMatches, Command, error::ErrorKind, parser::ValueSource, value_parser,
@@ -29,6 +30,7 @@ pub enum Task {
     Report {
         output: PathBuf,
     },
+    Plan(plan::Options),
 }
 
 pub struct Args {
@@ -67,6 +69,7 @@ pub fn parse() -> Args {
         "compare" => Task::Compare {
             json: matches.get_flag("json"),
         },
+        "plan" => Task::Plan(plan::Options::from(matches)),
         _ => Task::Report {
             output: given(matches, "output"),
         },
@@ -115,7 +118,7 @@ fn command() -> Command {
             Arg::new("FILE")
                 .required(true)
                 .value_parser(value_parser!(PathBuf))
-                .help("A PyTorch snapshot, profiler trace or memory timeline, or an RMM log: plain, zstd or gzip; - for standard input"),
+                .help("A PyTorch snapshot, profiler trace or memory timeline, an RMM log, or minimalloc's CSV: plain, zstd or gzip; - for standard input"),
             option("capacity", "SIZE", "The device's size: 24GiB, 1.05x (of peak live bytes), or min for the smallest that completes")
                 .value_parser(parse_capacity),
             option("device", "N", "Which of the file's devices to read: a number, or cpu [default: one that ran out of memory, or else the busiest]")
@@ -125,7 +128,7 @@ fn command() -> Command {
     Command::new("stowmem")
         .version(env!("CARGO_PKG_VERSION"))
         .about("Replays allocation traces through stowmem's allocators, and shows where the memory went")
-        .after_help("Exit status: 0 done, 1 the replay didn't fit, 2 bad input or no device.")
+        .after_help("Exit status: 0 done, 1 the replay or plan didn't fit, 2 bad input or no device.")
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommands([
@@ -141,7 +144,10 @@ fn command() -> Command {
                     .default_value("0"),
                 json.clone(),
             ]),
-            task("compare", "Show every allocator on a trace, side by side").arg(json),
+            task("compare", "Show every allocator on a trace, side by side").arg(json.clone()),
+            task("plan", "Give every buffer an offset ahead of time, in the smallest arena or in --capacity")
+                .args(plan::Options::args())
+                .arg(json),
             task("report", "Draw a trace as one HTML page that works offline").arg(
                 option("output", "PAGE", "The page to write")
                     .short('o')
@@ -160,7 +166,7 @@ fn parse_device(text: &str) -> Result<Devices, &'static str> {
     }
 }
 
-fn parse_capacity(text: &str) -> Result<Capacity, &'static str> {
+pub(super) fn parse_capacity(text: &str) -> Result<Capacity, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let capacity = if text == "min" {
         Some(Capacity::Min)

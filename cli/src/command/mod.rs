@@ -1,6 +1,7 @@
 //! The subcommands: what each reads, prints and exits with.
 
 mod args;
+mod plan;
 mod replay;
 
 use crate::{
@@ -50,13 +51,20 @@ fn run(args: &Args) -> Result<ExitCode, Failure> {
             }
         }
         &Task::Compare { json } => {
-            let comparison = job.compare()?;
+            let comparison = job.compare()?.with_plan(&job.trace);
             if json {
                 format!("{}\n", job.to_json_with(&comparison))
             } else {
                 let (heading, table) = (text::table(&job.heading()), comparison.table());
                 format!("{heading}\n{table}{}", job.explain(&comparison.verdicts))
             }
+        }
+        Task::Plan(options) => {
+            let (output, fits) = plan::run(&mut job, &args.file, options)?;
+            if !fits {
+                status = DID_NOT_FIT.into();
+            }
+            output
         }
         Task::Report { output } => write_report(&mut job, &args.file, output)?,
     };
@@ -71,9 +79,7 @@ fn run(args: &Args) -> Result<ExitCode, Failure> {
 
 fn write_report(job: &mut Job, input: &Path, output: &Path) -> Result<String, Failure> {
     let name = output.display().to_string();
-    if matches!((fs::canonicalize(input), fs::canonicalize(output)), (Ok(a), Ok(b)) if a == b) {
-        return Err(format!("{name}: the report would overwrite its own trace").into());
-    }
+    refuse_to_overwrite(input, output, "report")?;
     let comparison = job.compare()?;
     let page = report::page(&job.trace, job.to_json_with(&comparison), &mut job.progress)?;
     fs::write(output, &page).map_err(|error| format!("{name}: {error}"))?;
@@ -82,6 +88,16 @@ fn write_report(job: &mut Job, input: &Path, output: &Path) -> Result<String, Fa
         "wrote {name} ({size})\n{}",
         job.explain(&comparison.verdicts)
     ))
+}
+
+fn refuse_to_overwrite(input: &Path, output: &Path, what: &str) -> Result<(), Failure> {
+    match (fs::canonicalize(input), fs::canonicalize(output)) {
+        (Ok(a), Ok(b)) if a == b => {
+            let name = output.display();
+            Err(format!("{name}: the {what} would overwrite its own trace").into())
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Writes to standard error, which may be closed.

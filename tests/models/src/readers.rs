@@ -8,7 +8,7 @@ mod files;
 
 use crate::{Counts, Target, steps};
 use files::{HEADER, LOG, entry, gzip, segment, snapshot, zstd};
-use stowmem_trace::{Op, Trace};
+use stowmem_trace::{Op, PlanRow, Trace};
 
 /// RMM's log, plain and compressed.
 pub static RMM_LOG: Target = Target {
@@ -34,6 +34,18 @@ pub static SNAPSHOT: Target = Target {
         let segments = vec![segment(0, 0x1000, &[(512, 500), (3584, 0)])];
         let events = events[seed as usize % 2..].to_vec();
         packed(&snapshot(segments, vec![events]), seed)
+    },
+};
+
+/// minimalloc's CSV, plain and compressed.
+pub static PROBLEM: Target = Target {
+    run: |bytes| read(bytes, "problem.csv", problem_of),
+    seed: |seed| {
+        let problems = [
+            "id,lower,upper,size,offset,gaps\na,0,9,64,,2-3 4-6@8:16\n\"b,c\",-4,3,8,64,\n",
+            "buffer;begin;end;size;alignment;banks;uses\r\n1;0;0;5;4;0 2;7\r\n2;3;2;0;1;;\r\n",
+        ];
+        packed(problems[seed as usize % 2].as_bytes(), seed)
     },
 };
 
@@ -63,6 +75,16 @@ fn log_of(script: &[[u8; 4]]) -> Vec<u8> {
         format!("7,{hour:02}:00:00.000001,{action},{address:#x},{size},{stream:#x}\n")
     };
     format!("{HEADER}\n{}", script.iter().map(row).collect::<String>()).into_bytes()
+}
+
+fn problem_of(script: &[[u8; 4]]) -> Vec<u8> {
+    let row = |&[id, a, b, c]: &[u8; 4]| {
+        let (lower, size) = address_and_size(a, b);
+        let (lower, length) = (lower.cast_signed() >> 1, i64::from(c) * 16 - 16);
+        format!("{id},{lower},{},{size}\n", lower + length)
+    };
+    let rows: String = script.iter().map(row).collect();
+    format!("id,lower,upper,size\n{rows}").into_bytes()
 }
 
 fn snapshot_of(script: &[[u8; 4]]) -> Vec<u8> {
@@ -123,6 +145,9 @@ fn check(trace: &Trace) {
             Op::EmptyCache => {}
         }
     }
+    let is_live = |row: &&PlanRow| row.size > 0 && row.lifetime.start < row.lifetime.end;
+    let rows = trace.problem.iter();
+    assert!(trace.problem.is_empty() || rows.filter(is_live).count() == born);
     let events = trace.events.len();
     assert_eq!((trace.peak_live, trace.blocks.len()), (peak, born));
     assert!([0, events].contains(&trace.times_us.len()) && trace.peak_at <= events);
