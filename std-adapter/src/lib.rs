@@ -49,7 +49,7 @@ pub use spill::{
     TierStats,
 };
 mod graph;
-pub use graph::{Graph, GraphPool, Launch};
+pub use graph::{AnnouncedCapture, Graph, GraphPool, Launch};
 mod subpool;
 pub use subpool::{ClassPool, ClassPoolBuilder, Piece, ScratchStack};
 mod waiting;

@@ -127,6 +127,9 @@ typedef struct stowmem_budget stowmem_budget;
 // stack and a sparse buffer are buffers too.
 typedef struct stowmem_buffer stowmem_buffer;
 
+// A pool's part in a capture that you began yourself.
+typedef struct stowmem_capture stowmem_capture;
+
 // One backend's memory, and the streams that use it.
 typedef struct stowmem_device stowmem_device;
 
@@ -680,6 +683,21 @@ stowmem_status stowmem_graph_get_raw(const struct stowmem_graph *graph, void **o
 
 // Destroys the graph. Its temporaries go back once its launches have ended. Null is ignored.
 stowmem_status stowmem_graph_close(struct stowmem_graph *graph);
+
+// Says that you are about to capture `stream` yourself, with `cudaStreamBeginCapture` or the like.
+// Until `stowmem_capture_end`, what any thread allocates on it, by `stowmem_malloc` too, is a
+// temporary in the pool. You launch the graph, never beside another of the pool, and keep the
+// other memory that it uses alive.
+stowmem_status stowmem_capture_announce(const struct stowmem_graph_pool *pool,
+                                        const struct stowmem_stream *stream,
+                                        struct stowmem_capture **out);
+
+// Says that you have ended the capture, so that its stream is as it was. Later calls do nothing.
+stowmem_status stowmem_capture_end(const struct stowmem_capture *capture);
+
+// Says that the graph will not be launched again. Its temporaries go back once the work that is
+// queued on the device by now has ended. It ends the capture first, if need be. Null is ignored.
+stowmem_status stowmem_capture_close(struct stowmem_capture *capture);
 
 // As `stowmem_stream_alloc`, for `count` elements of `size` bytes, all zero. Memory that the host
 // can touch is zero when this returns, for which it waits for the stream's queued work. Other

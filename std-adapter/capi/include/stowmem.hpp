@@ -260,6 +260,14 @@ struct graph : detail::owner<stowmem_graph, stowmem_graph_close> {
   }
 };
 
+struct announced_capture : detail::owner<stowmem_capture, stowmem_capture_close> {
+  using owner::owner;
+  announced_capture(const stowmem_graph_pool* pool, const stowmem_stream* stream)
+      : owner(make(stowmem_capture_announce, pool, stream)) {}
+
+  void end() const { check(stowmem_capture_end(get())); }
+};
+
 struct graph_pool : detail::owner<stowmem_graph_pool, stowmem_graph_pool_close> {
   using owner::owner;
   explicit graph_pool(const stowmem_device* device, const stowmem_budget* budget = nullptr)

@@ -203,7 +203,7 @@ impl stowmem_device_options {
             builder = builder.budget(budget);
         }
         // SAFETY: the caller's promise.
-        if let Some(recording) = unsafe { recording_of(self.log_path, self.log_latest) } {
+        if let Some(recording) = unsafe { recording_of(self.log_path, self.log_latest) }? {
             builder = builder.record(recording);
         }
         let device = builder.build()?;

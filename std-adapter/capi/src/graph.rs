@@ -10,7 +10,7 @@ use crate::stream::{stowmem_stream, stream_of};
 use crate::work::with_views;
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
-use stowmem::{Graph, GraphPool, Launch};
+use stowmem::{AnnouncedCapture, Graph, GraphPool, Launch};
 
 /// Memory for the temporaries of graphs that never run together, so that they cost their
 /// maximum and not their sum.
@@ -30,6 +30,13 @@ pub struct stowmem_graph(Graph);
 
 impl Kind for stowmem_graph {
     const NAME: &str = "the graph";
+}
+
+/// A pool's part in a capture that you began yourself.
+pub struct stowmem_capture(AnnouncedCapture);
+
+impl Kind for stowmem_capture {
+    const NAME: &str = "the capture";
 }
 
 /// Makes a pool that holds nothing yet. Its memory is charged to `budget`, which may be null.
@@ -147,4 +154,43 @@ pub unsafe extern "C" fn stowmem_graph_get_raw(
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_graph_close(graph: *mut stowmem_graph) -> stowmem_status {
     close(graph)
+}
+
+/// Says that you are about to capture `stream` yourself, with `cudaStreamBeginCapture` or the like.
+/// Until `stowmem_capture_end`, what any thread allocates on it, by `stowmem_malloc` too, is a
+/// temporary in the pool. You launch the graph, never beside another of the pool, and keep the
+/// other memory that it uses alive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_capture_announce(
+    pool: *const stowmem_graph_pool,
+    stream: Option<&stowmem_stream>,
+    out: *mut *mut stowmem_capture,
+) -> stowmem_status {
+    // SAFETY: A3, and the caller promises what `announce` asks.
+    unsafe {
+        create(out, || {
+            let stream = stream_of(stream)?;
+            with(pool, |pool| {
+                Ok(stowmem_capture(pool.pool.announce(stream)?))
+            })
+        })
+    }
+}
+
+/// Says that you have ended the capture, so that its stream is as it was. Later calls do nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_capture_end(capture: *const stowmem_capture) -> stowmem_status {
+    guard(|| {
+        with_mut(capture, |capture| {
+            capture.0.end();
+            Ok(())
+        })
+    })
+}
+
+/// Says that the graph will not be launched again. Its temporaries go back once the work that is
+/// queued on the device by now has ended. It ends the capture first, if need be. Null is ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_capture_close(capture: *mut stowmem_capture) -> stowmem_status {
+    close(capture)
 }

@@ -16,7 +16,7 @@ use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use stowmem::internal::DeviceInternals;
+use stowmem::internal::{DeviceInternals, StreamInternals};
 use stowmem::{Error, RawStream, Stream};
 
 /// Each is null, or a box that is never freed: stored with release, and loaded with acquire.
@@ -94,8 +94,8 @@ unsafe fn on_foreign<T>(
             .map(|entry| call(&entry.2))
     });
     match known {
-        // The handle names a new stream by now.
-        Ok(Some(Err(Error::StaleHandle)) | None) | Err(_) => {}
+        // The handle names a new stream by now, or its capture was announced through another of ours.
+        Ok(Some(Err(Error::StaleHandle | Error::Capturing)) | None) | Err(_) => {}
         Ok(Some(outcome)) => return Ok(outcome?),
     }
     // SAFETY: the stream is live now, and its handle is used only in calls that pass `raw`.
@@ -106,8 +106,11 @@ unsafe fn on_foreign<T>(
             return;
         };
         recent.retain(|entry| (entry.0, entry.1) != (ordinal, raw));
-        recent.truncate(RECENT_STREAMS - 1);
-        recent.insert(0, (ordinal, raw, stream.clone()));
+        // That may be a stream of ours, which must go when its handle is closed.
+        if !stream.is_captured_by_pool() {
+            recent.truncate(RECENT_STREAMS - 1);
+            recent.insert(0, (ordinal, raw, stream.clone()));
+        }
     });
     Ok(call(&stream)?)
 }

@@ -8,7 +8,9 @@
 use crate::callback;
 use crate::handle::Table;
 use crate::status::{Failure, STOWMEM_FORKED};
+use std::collections::BTreeSet;
 use std::ffi::c_int;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use stowmem::Stream;
@@ -23,6 +25,8 @@ pub(crate) struct Process {
     pub inspecting: Mutex<()>,
     /// Whether it has opened a GPU's driver.
     has_driver: AtomicBool,
+    /// The files that its devices were told to record in.
+    recordings: Mutex<BTreeSet<PathBuf>>,
     parent: Option<&'static Process>,
     /// Handles that were born earlier are an ancestor's.
     first_birth: Birth,
@@ -50,6 +54,7 @@ unsafe extern "C" {
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         pthread_atfork(None, None, Some(start_afresh));
+        stowmem::internal::claim_log_name();
     }
     on_load
 };
@@ -85,15 +90,43 @@ impl Process {
             opening: Mutex::new(()),
             inspecting: Mutex::new(()),
             has_driver: AtomicBool::new(false),
+            recordings: Mutex::new(BTreeSet::new()),
             parent,
             first_birth,
         }
     }
 
+    fn ancestors(&self) -> impl Iterator<Item = &'static Self> {
+        std::iter::successors(self.parent, |process| process.parent)
+    }
+
+    /// To be called before a recording replaces the file at `path`.
+    pub fn claim_recording(&self, path: &Path) -> Result<(), Failure> {
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+        // A list that was being changed at the fork can't be read, and may have had it.
+        let has_it = |process: &Self| {
+            process
+                .recordings
+                .try_lock()
+                .map_or(true, |it| it.contains(&path))
+        };
+        if self.ancestors().any(has_it) {
+            let why = format!(
+                "{} is the parent's recording: after a fork, name another",
+                path.display()
+            );
+            return Err(Failure::new(STOWMEM_FORKED, why));
+        }
+        lock(&self.recordings).insert(path);
+        Ok(())
+    }
+
     /// To be called before a GPU's driver is opened. None survives a fork.
     pub fn claim_driver(&self) -> Result<(), Failure> {
-        let mut ancestors = std::iter::successors(self.parent, |process| process.parent);
-        if ancestors.any(|process| process.has_driver.load(Ordering::Relaxed)) {
+        if self
+            .ancestors()
+            .any(|process| process.has_driver.load(Ordering::Relaxed))
+        {
             return Err(Failure::new(
                 STOWMEM_FORKED,
                 "the GPU's driver was opened before a fork, and a child can't use it: \

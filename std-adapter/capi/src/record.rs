@@ -2,20 +2,26 @@
 
 use crate::args::{path_of, required};
 use crate::device::{device_of, stowmem_device};
+use crate::process::process;
 use crate::status::{Failure, STOWMEM_SYSTEM, STOWMEM_UNSUPPORTED, guard, stowmem_status};
 use std::ffi::c_char;
 use stowmem::Recording;
 
 /// # Safety
 /// `path` is null or a C string.
-pub(crate) unsafe fn recording_of(path: *const c_char, latest: usize) -> Option<Recording> {
+pub(crate) unsafe fn recording_of(
+    path: *const c_char,
+    latest: usize,
+) -> Result<Option<Recording>, Failure> {
     // SAFETY: the caller's promise.
-    match (unsafe { path_of(path) }, latest) {
+    let path = unsafe { path_of(path) };
+    path.map_or(Ok(()), |path| process().claim_recording(path))?;
+    Ok(match (path, latest) {
         (None, 0) => None,
         (None, _) => Some(Recording::latest(latest)),
         (Some(path), 0) => Some(Recording::to_file(path)),
         (Some(path), _) => Some(Recording::dump_on_failure(latest, path)),
-    }
+    })
 }
 
 /// Replaces the file at `path` with the events that `log_latest` has kept.

@@ -28,7 +28,7 @@ impl Stream {
     pub fn reads<'a>(&self, memory: impl Into<View<'a>>) -> Result<u64, Error> {
         let memory = memory.into();
         if self.is_for_capture() {
-            return capture_of(self)?.note_use(memory, Access::Read);
+            return capture_of(self)?.note_use(self, memory, Access::Read);
         }
         self.enter()?;
         memory.tracker.read_on(self)?;
@@ -42,7 +42,7 @@ impl Stream {
     pub fn writes<'a>(&self, memory: impl Into<ViewMut<'a>>) -> Result<u64, Error> {
         let memory = memory.into();
         if self.is_for_capture() {
-            return capture_of(self)?.note_use(View::from(&memory), Access::Write);
+            return capture_of(self)?.note_use(self, View::from(&memory), Access::Write);
         }
         self.enter()?;
         memory.tracker.write_on(self)?;

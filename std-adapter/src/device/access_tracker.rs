@@ -96,7 +96,7 @@ impl AccessTracker {
 
     #[inline]
     pub fn refuse_temporary(&self) -> Result<(), Error> {
-        if self.home.is_for_capture() {
+        if self.home.is_a_pools_own() {
             let why = "a graph's temporary can be used only in a capture of its pool";
             return Err(Error::InvalidArgument(why));
         }

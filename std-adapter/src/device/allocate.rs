@@ -28,7 +28,7 @@ impl Stream {
     #[inline(never)]
     fn alloc_in_full(&self, request: &Request<'_>) -> Result<Buffer, Error> {
         if self.is_for_capture() {
-            return capture_of(self)?.alloc(request);
+            return capture_of(self)?.alloc(self, request);
         }
         let attached = self.attached_for(request);
         let request = &request.or_budget(attached.as_ref());
@@ -170,11 +170,11 @@ impl Stream {
 
     /// Frees memory of this device once all of `fences` have finished.
     pub(crate) fn put_after(&self, memory: Memory, fences: Vec<Fence>) {
-        if !self.is_for_capture() {
+        if !self.is_a_pools_own() {
             self.pool().free_after(memory, fences, &self.0.cache);
         } else if let Ok(pool) = capture_of(self) {
             // Once the pool is gone, so is the memory.
-            pool.free(memory);
+            pool.free(memory, &fences);
         }
     }
 }

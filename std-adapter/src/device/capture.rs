@@ -1,7 +1,8 @@
 //! What a stream that is captured into a graph does in place of allocating and ordering.
 
 use crate::pool::Memory;
-use crate::{Buffer, Error, Request, Stream, View};
+use crate::timeline::Fence;
+use crate::{Buffer, Device, Error, RawStream, Request, Stream, View};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -11,13 +12,13 @@ pub(crate) enum Access {
 
 /// The pool that captures on a stream.
 pub(crate) trait Capture: Send + Sync {
-    fn alloc(&self, request: &Request<'_>) -> Result<Buffer, Error>;
+    fn alloc(&self, stream: &Stream, request: &Request<'_>) -> Result<Buffer, Error>;
 
-    /// Takes a temporary back.
-    fn free(&self, memory: Memory);
+    /// Takes a temporary back from the streams that used it.
+    fn free(&self, memory: Memory, users: &[Fence]);
 
     /// Notes that captured work uses `view`, and gives its address.
-    fn note_use(&self, view: View<'_>, access: Access) -> Result<u64, Error>;
+    fn note_use(&self, stream: &Stream, view: View<'_>, access: Access) -> Result<u64, Error>;
 }
 
 pub(crate) const OUTSIDE_CAPTURE: Error = Error::InvalidArgument(
@@ -26,5 +27,15 @@ pub(crate) const OUTSIDE_CAPTURE: Error = Error::InvalidArgument(
 
 /// The pool that captures on `stream`, unless it is gone.
 pub(crate) fn capture_of(stream: &Stream) -> Result<std::sync::Arc<dyn Capture>, Error> {
-    (stream.0.capture.get().and_then(|pool| pool.upgrade())).ok_or(OUTSIDE_CAPTURE)
+    let pool = stream.0.capture.lock().clone();
+    pool.and_then(|pool| pool.upgrade()).ok_or(OUTSIDE_CAPTURE)
+}
+
+impl Device {
+    /// The stream with this handle whose capture has been announced. The backend can't
+    /// identify a stream while it is captured.
+    pub(crate) fn announced_stream(&self, raw: RawStream) -> Option<Stream> {
+        let is_announced = |it: &Stream| it.is_for_capture() && !it.is_a_pools_own();
+        (self.live_streams().into_iter()).find(|it| it.raw() == raw && is_announced(it))
+    }
 }

@@ -7,7 +7,7 @@ use crate::timeline::{Fence, StreamTimeline};
 use crate::{Budget, Device, Error, Event, RawStream};
 use std::any::Any;
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use stowmem_core::Timeline;
 use stowmem_core::backend::{StreamStatus, Streams};
 
@@ -30,8 +30,8 @@ pub(crate) struct StreamInner {
     pub origin: Origin,
     /// The budget of its attached reservation.
     pub attached: Mutex<Option<Budget>>,
-    /// The pool that captures on it.
-    pub capture: OnceLock<Weak<dyn Capture>>,
+    /// The pool that captures on it, while [`SlowPathReasons::GRAPH`] is set.
+    pub capture: Mutex<Option<Weak<dyn Capture>>>,
     pub(super) raw: RawStream,
     pub(super) id: u64,
     pub(super) priority: i32,
@@ -51,7 +51,7 @@ bitflags::bitflags! {
         const BUDGET = 1 << 1;
         /// The stream has a reservation attached.
         const ATTACHED = 1 << 2;
-        /// A graph pool captures on the stream.
+        /// The stream is a graph pool's own, or its capture has been announced to one.
         const GRAPH = 1 << 3;
         /// The device records its events.
         const RECORD = 1 << 4;
@@ -184,10 +184,11 @@ impl Stream {
     /// refused while they are being captured, or if the handle names another by now.
     #[inline]
     pub(crate) fn enter(&self) -> Result<(), Error> {
-        let id = match self.0.origin {
-            Origin::Default | Origin::Ours => return Ok(()),
-            Origin::Graph => return Err(Error::Capturing),
-            Origin::Foreign { id } => id,
+        if self.is_for_capture() {
+            return Err(Error::Capturing);
+        }
+        let Origin::Foreign { id } = self.0.origin else {
+            return Ok(());
         };
         let streams = self.streams()?;
         // SAFETY: whoever made this handle promised a live stream during calls that pass it.
@@ -200,8 +201,9 @@ impl Stream {
 
     /// Starts a call that can't be captured, whoever's the stream is.
     pub(crate) fn enter_uncaptured(&self) -> Result<(), Error> {
+        self.enter()?;
         let (Origin::Ours, Some(streams)) = (self.0.origin, self.backend().streams()) else {
-            return self.enter();
+            return Ok(());
         };
         // SAFETY: the stream is ours, and alive.
         match unsafe { streams.stream_status(self.raw()) }? {
@@ -275,9 +277,23 @@ impl Stream {
         SlowPathReasons::from_bits_retain(self.0.slow_path_reasons.load(Ordering::Relaxed))
     }
 
-    /// Whether this is the stream that some pool captures on.
+    /// Whether some pool takes what is allocated and used on it.
     #[inline]
     pub(crate) fn is_for_capture(&self) -> bool {
+        self.slow_path_reasons().contains(SlowPathReasons::GRAPH)
+    }
+
+    /// Lets events be recorded on it again at any time, if we keep it alive.
+    pub(crate) fn resume_events(&self) {
+        let owner = self.0.owner.lock();
+        if matches!(self.0.origin, Origin::Ours) || owner.is_some() {
+            self.timeline().set_handle(Some(self.raw()));
+        }
+    }
+
+    /// Whether a pool made it to capture on, so that its buffers are temporaries.
+    #[inline]
+    pub(crate) fn is_a_pools_own(&self) -> bool {
         matches!(self.0.origin, Origin::Graph)
     }
 

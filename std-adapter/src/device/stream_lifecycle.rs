@@ -5,7 +5,7 @@ use crate::sys::{AtomicU32, Mutex};
 use crate::timeline::{Fence, StreamTimeline};
 use crate::{Device, Error, RawStream, Stream};
 use std::any::Any;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use stowmem_core::backend::StreamStatus;
 
 impl Device {
@@ -48,14 +48,14 @@ impl Device {
     /// passed the result or a clone of it. Dropping them needs no live stream.
     ///
     /// # Errors
-    /// [`Error::Capturing`], or the backend's.
+    /// [`Error::Capturing`] unless that was [announced](crate::GraphPool::announce), or the backend's.
     pub unsafe fn borrow_stream(&self, raw: RawStream) -> Result<Stream, Error> {
         let streams = self.0.streams()?;
         // SAFETY: the caller promises a live handle.
         match unsafe { streams.stream_status(raw) }? {
             StreamStatus::Running(0) => Ok(self.0.clone()),
             StreamStatus::Running(id) => self.enrol(raw, Origin::Foreign { id }, 0),
-            _ => Err(Error::Capturing),
+            _ => self.announced_stream(raw).ok_or(Error::Capturing),
         }
     }
 
@@ -79,7 +79,7 @@ impl Device {
         let mut kept = stream.0.owner.lock();
         if matches!(stream.0.origin, Origin::Foreign { .. }) && kept.is_none() {
             *kept = Some(Box::new(owner));
-            stream.timeline().set_handle(Some(raw));
+            (stream.timeline()).set_handle((!stream.is_for_capture()).then_some(raw));
         }
         drop(kept);
         Ok(stream)
@@ -147,7 +147,7 @@ fn enrol(
         slow_path_reasons: AtomicU32::new(reasons.bits()),
         origin,
         attached: Mutex::default(),
-        capture: OnceLock::new(),
+        capture: Mutex::default(),
         raw,
         id,
         priority,

@@ -26,13 +26,17 @@ impl Device {
     /// The streams that are alive, oldest first. Borrowed ones are left out, since
     /// their owners may have destroyed them, and so are those that graph pools capture on.
     pub fn streams(&self) -> Vec<Stream> {
-        let mut streams: Vec<_> = (self.pool()).with_timelines(|all| {
-            let handles = all.slots.iter().filter_map(|slot| slot.stream());
-            handles.map(Stream).collect()
-        });
-        streams.retain(|stream| !stream.is_borrowed() && !stream.is_for_capture());
+        let mut streams = self.live_streams();
+        streams.retain(|stream| !stream.is_borrowed() && !stream.is_a_pools_own());
         streams.sort_by_key(Stream::id);
         streams
+    }
+
+    pub(super) fn live_streams(&self) -> Vec<Stream> {
+        self.pool().with_timelines(|all| {
+            let handles = all.slots.iter().filter_map(|slot| slot.stream());
+            handles.map(Stream).collect()
+        })
     }
 
     /// The one of [`Device::streams`] with this [`Stream::id`].

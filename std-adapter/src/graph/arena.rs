@@ -27,6 +27,8 @@ pub(super) struct Arena {
     /// An ordinary stream that runs no work of its own, for the store to be allocated on.
     pub home: Stream,
     pub budget: Option<Budget>,
+    /// Stands for launches that we are not told of, if there may be any.
+    unseen: Option<Stream>,
     store: Store,
     heap: BareHeap<Growing>,
     /// The address at which each live block ends.
@@ -53,6 +55,7 @@ impl Arena {
         Ok(Self {
             home,
             budget: budget.cloned(),
+            unseen: None,
             store,
             heap,
             ends: BTreeSet::new(),
@@ -77,6 +80,7 @@ impl Arena {
                 };
                 let segment = take(size.max(SEGMENT_BYTES)).or_else(|_| take(size))?;
                 self.heap.add_range(segment.address(), segment.len())?;
+                self.unseen.iter().for_each(|it| segment.record_use(it));
                 segments.push(segment);
                 self.heap.alloc(wanted)?
             }
@@ -130,6 +134,15 @@ impl Arena {
                 Ok(())
             }
         }
+    }
+
+    /// Makes all its memory, from now on, outlive the work of `unseen`.
+    pub fn outlive(&mut self, unseen: Stream) {
+        match &self.store {
+            Store::Paged(sparse) => sparse.record_use(&unseen),
+            Store::Segments(segments) => segments.iter().for_each(|it| it.record_use(&unseen)),
+        }
+        self.unseen = Some(unseen);
     }
 
     /// Makes `stream` come after every launch so far, and the memory outlive its work.

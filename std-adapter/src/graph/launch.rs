@@ -111,12 +111,7 @@ impl Drop for Graph {
         // SAFETY: the graph is live, and is not used again. A drop has nobody to report to.
         let _ =
             graphs_of(&self.pool.0.stream).map(|graphs| unsafe { graphs.destroy_graph(self.raw) });
-        self.pool.0.with_state(|state| {
-            if let Some(index) = state.reaches.iter().position(|&reach| reach == self.reach) {
-                state.reaches.swap_remove(index);
-            }
-            state.shrink();
-        });
+        self.pool.0.forget_graph(self.reach);
     }
 }
 

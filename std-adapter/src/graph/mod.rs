@@ -9,6 +9,7 @@
 //!     A launch must be given all of it, and orders and records the uses then.
 //! G4. Nobody waits for the whole device while a capture is open.
 
+mod announced;
 mod arena;
 mod footprint;
 mod launch;
@@ -16,11 +17,14 @@ mod launch;
 use crate::device::{Access, Capture, Flags, OUTSIDE_CAPTURE, Origin};
 use crate::pool::Memory;
 use crate::sys::{Mutex, WakerDelay, thread};
+use crate::timeline::Fence;
 use crate::{Budget, Buffer, Device, Error, Request, Stream, View};
+pub use announced::AnnouncedCapture;
 use arena::Arena;
 use footprint::Footprint;
 pub use launch::{Graph, Launch};
 use std::sync::Arc;
+use stowmem_core::Block;
 use stowmem_core::backend::{Graphs, RawGraph};
 
 /// Memory for the temporaries of graphs that never run together, so that they cost
@@ -58,10 +62,33 @@ struct State {
 }
 
 /// The capture under way.
+#[derive(Default)]
 struct Open {
-    thread: thread::ThreadId,
+    /// The one thread that may use the pool's own stream.
+    thread: Option<thread::ThreadId>,
+    /// Or else the caller's stream.
+    announced: Option<Stream>,
     reach: u64,
     footprint: Footprint,
+    /// Freed temporaries that a stream which joined the capture may still use. They are
+    /// reused only by later graphs.
+    held_back: Vec<Block>,
+}
+
+impl Open {
+    fn announced_on(stream: &Stream) -> Self {
+        Self {
+            announced: Some(stream.clone()),
+            ..Self::default()
+        }
+    }
+
+    fn admits(&self, stream: &Stream) -> bool {
+        match &self.announced {
+            Some(announced) => announced == stream,
+            None => stream.is_a_pools_own() && self.thread == Some(thread::current().id()),
+        }
+    }
 }
 
 fn graphs_of(stream: &Stream) -> Result<&dyn Graphs, Error> {
@@ -78,12 +105,47 @@ impl PoolInner {
 
     fn in_capture<T>(
         &self,
+        stream: &Stream,
         section: impl FnOnce(&mut Arena, &mut Open) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.with_state(|State { arena, open, .. }| {
-            let open = (open.as_mut()).filter(|open| open.thread == thread::current().id());
+            let open = (open.as_mut()).filter(|open| open.admits(stream));
             section(arena, open.ok_or(OUTSIDE_CAPTURE)?)
         })
+    }
+
+    /// Starts a capture, once the work on freed memory has ended.
+    fn open(&self, open: Open) -> Result<(), Error> {
+        self.stream.pool().finish_freed()?;
+        let mut state = self.state.lock();
+        if state.open.is_some() {
+            return Err(Error::Capturing);
+        }
+        state.open = Some(open);
+        drop(state);
+        self.stream.timeline().gate.enter();
+        Ok(())
+    }
+
+    /// Ends the open capture. If it made a graph, its memory stays until [`Self::forget_graph`].
+    fn close(&self, has_graph: bool) -> Open {
+        self.stream.timeline().gate.leave();
+        self.with_state(|state| {
+            let mut open = state.open.take().expect("a capture is open");
+            (open.held_back.drain(..)).for_each(|block| state.arena.free(block));
+            state.reaches.extend(has_graph.then_some(open.reach));
+            state.shrink();
+            open
+        })
+    }
+
+    fn forget_graph(&self, reach: u64) {
+        self.with_state(|state| {
+            if let Some(index) = state.reaches.iter().position(|&other| other == reach) {
+                state.reaches.swap_remove(index);
+            }
+            state.shrink();
+        });
     }
 }
 
@@ -127,7 +189,7 @@ impl GraphPool {
                 open: None,
             }),
         });
-        (pool.stream.0.capture).get_or_init(|| Arc::downgrade(&pool) as _);
+        *pool.stream.0.capture.lock() = Some(Arc::downgrade(&pool) as _);
         Ok(Self(pool))
     }
 
@@ -161,10 +223,11 @@ impl GraphPool {
         let mut scope = Scope::begin(self)?;
         work(&self.0.stream)?;
         let raw = scope.end()?;
-        let mut state = self.0.state.lock();
-        let open = state.open.as_mut().expect("the scope is open");
-        let (reach, footprint) = (open.reach, std::mem::take(&mut open.footprint));
-        state.reaches.push(reach);
+        // The capture has ended, and must not be aborted.
+        std::mem::forget(scope);
+        let Open {
+            reach, footprint, ..
+        } = self.0.close(true);
         Ok(Graph {
             pool: self.clone(),
             raw,
@@ -183,18 +246,10 @@ struct Scope<'a> {
 impl<'a> Scope<'a> {
     fn begin(GraphPool(pool): &'a GraphPool) -> Result<Self, Error> {
         let stream = &pool.stream;
-        stream.pool().finish_freed()?;
-        let mut state = pool.state.lock();
-        if state.open.is_some() {
-            return Err(Error::Capturing);
-        }
-        state.open = Some(Open {
-            thread: thread::current().id(),
-            reach: 0,
-            footprint: Footprint::default(),
-        });
-        drop(state);
-        stream.timeline().gate.enter();
+        pool.open(Open {
+            thread: Some(thread::current().id()),
+            ..Open::default()
+        })?;
         let mut scope = Self {
             pool,
             is_capturing: false,
@@ -221,17 +276,13 @@ impl Drop for Scope<'_> {
             // SAFETY: the graph was just made, and nobody has it. The abort's cause is the error to report.
             let _ = graphs_of(&self.pool.stream).map(|graphs| unsafe { graphs.destroy_graph(raw) });
         }
-        self.pool.stream.timeline().gate.leave();
-        self.pool.with_state(|state| {
-            state.open = None;
-            state.shrink();
-        });
+        self.pool.close(false);
     }
 }
 
 impl Capture for PoolInner {
-    fn alloc(&self, request: &Request<'_>) -> Result<Buffer, Error> {
-        let mut buffer = self.in_capture(|arena, open| {
+    fn alloc(&self, stream: &Stream, request: &Request<'_>) -> Result<Buffer, Error> {
+        let mut buffer = self.in_capture(stream, |arena, open| {
             let len = request.len();
             if len == 0 || request.block.is_long_lived() {
                 let request = request.with_flags((request.flags - Flags::ZEROED) | arena::FLAGS);
@@ -247,22 +298,32 @@ impl Capture for PoolInner {
             Ok(temporary)
         })?;
         if request.flags.contains(Flags::ZEROED) {
-            self.stream.fill(&mut buffer, 0)?;
+            stream.fill(&mut buffer, 0)?;
         }
         Ok(buffer)
     }
 
-    fn free(&self, memory: Memory) {
+    fn free(&self, memory: Memory, users: &[Fence]) {
         self.with_state(|state| {
-            state.arena.free(memory.block);
-            if state.open.is_none() {
-                state.shrink();
+            let Some(open) = &mut state.open else {
+                state.arena.free(memory.block);
+                return state.shrink();
+            };
+            let own = [
+                Some(&self.stream),
+                Some(&state.arena.home),
+                open.announced.as_ref(),
+            ];
+            let is_own = |user: &Fence| own.iter().flatten().any(|it| user.is_on(it.timeline()));
+            match users.iter().all(is_own) {
+                true => state.arena.free(memory.block),
+                false => open.held_back.push(memory.block),
             }
         });
     }
 
-    fn note_use(&self, view: View<'_>, access: Access) -> Result<u64, Error> {
-        self.in_capture(|arena, open| {
+    fn note_use(&self, stream: &Stream, view: View<'_>, access: Access) -> Result<u64, Error> {
+        self.in_capture(stream, |arena, open| {
             if view.is_empty() {
                 // Nothing is touched.
             } else if view.tracker.home == self.stream {

@@ -3,6 +3,11 @@
 
 use crate::Error;
 
+/// Keeps the name in `STOWMEM_LOG` for this process, even if it forks before it opens a device.
+pub fn claim_log_name() {
+    crate::record::first_process();
+}
+
 /// What the C library needs of a [`Device`](crate::Device).
 pub trait DeviceInternals {
     /// As [`Stream::free_raw`](crate::Stream::free_raw), for a caller who has no handle to the stream. The memory
@@ -31,10 +36,17 @@ pub trait StreamInternals {
     /// As [`Device::borrow_stream`](crate::Device::borrow_stream), for every handle to the stream, those in buffers
     /// and in work that was handed to a worker thread too.
     unsafe fn disown(&self);
+
+    /// Whether a graph pool serves its requests.
+    fn is_captured_by_pool(&self) -> bool;
 }
 
 impl StreamInternals for crate::Stream {
     unsafe fn disown(&self) {
         self.0.disown();
+    }
+
+    fn is_captured_by_pool(&self) -> bool {
+        self.is_for_capture()
     }
 }

@@ -4,6 +4,7 @@
 //!     gives it up, so no address is ever live twice in a log.
 //! L2. A recording's trouble never fails an allocation or a free.
 //! L3. The recorder's lock is the last: nothing else is taken under it.
+//! L4. Only the process that began a recording writes its file. A forked child's would corrupt it.
 
 mod latest;
 mod row;
@@ -14,6 +15,7 @@ use latest::Latest;
 use row::HEADER;
 pub(crate) use row::{Action, Row};
 pub use settings::Recording;
+pub(crate) use settings::first_process;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -23,6 +25,7 @@ pub(crate) struct Recorder(Mutex<State>);
 
 struct State {
     sink: Sink,
+    process: u32,
     /// The first write that failed.
     trouble: Option<io::Error>,
     /// Whether to print it: who sets an environment variable has no other way to hear.
@@ -39,9 +42,16 @@ enum Sink {
 
 impl State {
     fn take(&mut self, row: Row) {
+        let require_own_file = || match std::process::id() == self.process {
+            true => Ok(()),
+            false => Err(io::Error::other(
+                "it was begun before a fork, and is the parent's",
+            )),
+        };
         let written = match &mut self.sink {
             Sink::File(file) => {
-                let written = file.write_all(row.to_string().as_bytes());
+                let written =
+                    require_own_file().and_then(|()| file.write_all(row.to_string().as_bytes()));
                 written.inspect_err(|_| self.sink = Sink::Stopped)
             }
             Sink::Latest(latest, dump) => {
@@ -49,7 +59,9 @@ impl State {
                 let dump = dump
                     .as_ref()
                     .filter(|_| matches!(row.action, Action::Failure(..)));
-                dump.map_or(Ok(()), |path| latest.save(path))
+                dump.map_or(Ok(()), |path| {
+                    require_own_file().and_then(|()| latest.save(path))
+                })
             }
             Sink::Stopped => Ok(()),
         };

@@ -81,11 +81,18 @@ impl Recording {
             ))
         });
         let path = variable("STOWMEM_LOG").map(|path| {
-            let path = match path.to_str() {
-                Some(text) => text.replace("%p", &std::process::id().to_string()).into(),
-                None => path,
+            let process = std::process::id();
+            let path = match path.to_str().filter(|text| text.contains("%p")) {
+                Some(text) => text.replace("%p", &process.to_string()).into(),
+                None if process != first_process() => {
+                    marked(path.as_ref(), &format!("pid{process}"))
+                }
+                None => path.into(),
             };
-            numbered(path.as_ref(), DEVICES.fetch_add(1, Ordering::Relaxed))
+            match DEVICES.fetch_add(1, Ordering::Relaxed) {
+                0 => path,
+                device => marked(&path, &device.to_string()),
+            }
         });
         Ok(Self {
             path,
@@ -109,6 +116,7 @@ impl Recording {
         };
         let state = State {
             sink,
+            process: std::process::id(),
             trouble: None,
             prints_trouble: self.from_environment,
         };
@@ -116,13 +124,19 @@ impl Recording {
     }
 }
 
-/// `run.csv` for a process's first device, `run.1.csv` for its second, and so on.
-fn numbered(path: &Path, device: u32) -> PathBuf {
-    if device == 0 {
-        return path.to_owned();
-    }
+/// The process that first asked. To any other, forked from it, the name in `STOWMEM_LOG` is taken.
+pub(crate) fn first_process() -> u32 {
+    // It orders nothing, so loom need not see it.
+    static FIRST: AtomicU32 = AtomicU32::new(0);
+    let this = std::process::id();
+    let known = FIRST.compare_exchange(0, this, Ordering::Relaxed, Ordering::Relaxed);
+    known.err().unwrap_or(this)
+}
+
+/// Makes `run.MARK.csv` of `run.csv`.
+fn marked(path: &Path, mark: &str) -> PathBuf {
     let mut name = path.file_stem().unwrap_or_default().to_owned();
-    name.push(format!(".{device}"));
+    name.push(format!(".{mark}"));
     if let Some(extension) = path.extension() {
         name.push(".");
         name.push(extension);

@@ -83,6 +83,29 @@ static void *keep_the_locks_busy(void *unused) {
   return unused;
 }
 
+static void record_over_the_parent(void) {
+  stowmem_device *own;
+  REFUSED(STOWMEM_FORKED, "parent's recording", stowmem_device_open(&options, &own));
+  options.log_path = "child.csv";
+  OK(stowmem_device_open(&options, &own));
+}
+
+static void allocate_and_free(void) {
+  stowmem_free(inherited, 0, 0, NULL);
+  stowmem_free(stowmem_malloc(1234, 0, NULL), 0, 0, NULL);
+}
+
+// With STOWMEM_LOG set. run.sh reads the files.
+static int record(void) {
+  in_child(allocate_and_free);
+  inherited = stowmem_malloc(4321, 0, NULL);
+  in_child(allocate_and_free);
+  options.log_path = "named.csv";
+  OK(stowmem_device_open(&options, &device));
+  in_child(record_over_the_parent);
+  return 0;
+}
+
 static void open_cuda(void) {
   stowmem_device *cuda;
   OK(stowmem_device_open(NULL, &cuda));
@@ -94,7 +117,8 @@ static void be_refused_the_driver(void) {
   REFUSED(STOWMEM_FORKED, "driver was opened before a fork", stowmem_device_open(NULL, &cuda));
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+  if (argc > 1 && !strcmp(argv[1], "record")) return record();
   stowmem_buffer *pin;
   pthread_t thread;
   OK(stowmem_device_open(&options, &device));

@@ -12,7 +12,7 @@ constexpr bool move_only = ((!std::is_copy_constructible_v<Owners> && !std::is_c
                              std::is_nothrow_move_constructible_v<Owners> && std::is_default_constructible_v<Owners>) && ...);
 static_assert(move_only<stowmem::device, stowmem::stream, stowmem::budget, stowmem::buffer, stowmem::spillable,
                         stowmem::weights, stowmem::pending, stowmem::event, stowmem::scratch, stowmem::reservation,
-                        stowmem::graph, stowmem::graph_pool>);
+                        stowmem::graph, stowmem::announced_capture, stowmem::graph_pool>);
 
 static void owners_free_what_they_hold(const stowmem::device& device) {
   stowmem::stream stream(device), other = stowmem::stream::borrow(device, nullptr);

@@ -50,6 +50,10 @@ test_c() {
   # AddressSanitizer's own allocator can be left locked by a fork.
   "${cc[@]}" "$tests/forking.c" -o forking -L"$out" -lstowmem_c -pthread
   fails 0 "the parent's memory is not freed" env STOWMEM_CONF=backend=host ./forking
+  rm -f fork*.csv
+  fails 0 "child of a fork" env STOWMEM_CONF=backend=host STOWMEM_LOG=fork.csv ./forking record
+  [ "$(cut -d, -f3,5 fork.csv | xargs)" = "Action,Size allocate,4321" ]
+  [ "$(cat fork.pid*.csv | grep -c ',1234,')" = 4 ]
 
   "${CXX:-g++}" -std=c++17 -g -Wall -Wextra -pedantic -Werror -I"$capi/include" "${checked[@]}" \
     "$tests/owners.cpp" -o owners -L"$out" -lstowmem_c -pthread

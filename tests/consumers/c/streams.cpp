@@ -5,6 +5,9 @@
 #include <thread>
 
 #include "expect.h"
+#include "stowmem.hpp"
+
+static CUcontext context;
 
 static CUstream new_stream() {
   CUstream stream;
@@ -52,13 +55,52 @@ static void a_free_on_an_unknown_captured_stream_follows_its_earlier_work(stowme
   EXPECT(stats_of(device).buffers == 0);
 }
 
+// As a framework does it: by stowmem_malloc, on the stream's raw handle, from several threads.
+static void an_announced_capture_keeps_its_temporaries_in_the_pool(stowmem_device* device, stowmem::stream handle) {
+  CUstream stream = CUstream(handle.raw());
+  stowmem::graph_pool pool(device);
+  stowmem::stream other(device);
+  stowmem_free(written_on(stream), 0, 0, stream);
+  stowmem::announced_capture capture(pool, handle);
+  EXPECT_THROW(stowmem::error, "capture", stowmem::announced_capture(stowmem::graph_pool(device), handle));
+  OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  void *temporary = written_on(stream), *output = nullptr;
+  stowmem_free(temporary, 40 * MIB, 0, stream);
+  std::thread([&] {
+    OK(cuCtxSetCurrent(context));
+    stowmem_free(written_on(stream), 0, 0, stream);
+    output = stowmem_calloc(1, 40 * MIB, 0, stream);
+  }).join();
+  EXPECT(output == temporary);
+  EXPECT(stowmem_stream_synchronize(handle) == STOWMEM_CAPTURING && stowmem_device_synchronize(device) == STOWMEM_CAPTURING);
+  other.fill(stowmem::buffer(other, 20 * MIB), 1);
+  CUgraph graph;
+  CUgraphExec launchable;
+  OK(cuStreamEndCapture(stream, &graph));
+  capture.end();
+  OK(cuGraphInstantiateWithFlags(&launchable, graph, 0));
+  OK(cuGraphLaunch(launchable, stream));
+  stowmem_free(output, 0, 0, stream);
+  EXPECT(!stowmem_malloc(40 * MIB, 0, stream));
+
+  // A launch on a stream that stowmem has never seen is outlived too.
+  handle.synchronize();
+  OK(cuGraphLaunch(launchable, new_stream()));
+  capture.close();
+  stowmem_free(written_on(stream), 0, 0, stream);
+  handle.synchronize();
+  stowmem_clear_error();
+}
+
 int main() {
   stowmem_device* device;
-  CUcontext context;
   OK(stowmem_plugin_device(0, &device));
   OK(cuDevicePrimaryCtxRetain(&context, 0));
   OK(cuCtxSetCurrent(context));
   adoption_ends_at_the_last_close(device);
   a_free_on_an_unknown_captured_stream_follows_its_earlier_work(device);
+  an_announced_capture_keeps_its_temporaries_in_the_pool(device, stowmem::stream::borrow(device, new_stream()));
+  an_announced_capture_keeps_its_temporaries_in_the_pool(device, stowmem::stream::adopt(device, new_stream()));
+  an_announced_capture_keeps_its_temporaries_in_the_pool(device, stowmem::stream(device));
   EXPECT(stowmem_last_status() == STOWMEM_OK);
 }

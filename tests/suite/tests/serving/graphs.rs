@@ -263,3 +263,52 @@ fn a_backend_that_cannot_capture_says_so() {
         Error::Unsupported("graph capture")
     );
 }
+
+#[test]
+fn an_announced_capture_reuses_only_what_its_own_stream_freed() {
+    for has_pages in [true, false] {
+        let host = stowmem::host::Host::builder()
+            .pages(has_pages)
+            .build()
+            .unwrap();
+        let device = Device::builder(host.clone())
+            .limit(16 * MIB)
+            .build()
+            .unwrap();
+        let [stream, joined] = [(); 2].map(|()| device.new_stream().unwrap());
+        let (pool, graphs) = (
+            GraphPool::new(&device).unwrap(),
+            stowmem::Backend::graphs(&host).unwrap(),
+        );
+        let mut output = stream.alloc(KIB).unwrap();
+        // SAFETY: the capture begins at once, and is launched below while all its memory lives.
+        let mut capture = unsafe {
+            assert!(pool.announce(device.default_stream()).is_err());
+            let capture = pool.announce(&stream).unwrap();
+            assert_eq!(pool.announce(&joined).unwrap_err(), Error::Capturing);
+            graphs.begin_capture(stream.raw()).unwrap();
+            capture
+        };
+        let first = stream.alloc(4 * MIB).unwrap().address();
+        let shared = stream.alloc(4 * MIB).unwrap();
+        assert_eq!(shared.address(), first);
+        shared.record_use(&joined);
+        drop(shared);
+        let mut last = stream.alloc(4 * MIB).unwrap();
+        assert_ne!(last.address(), first);
+        stream.fill(&mut last, 5).unwrap();
+        stream.copy(&mut output, last.view(..KIB).unwrap()).unwrap();
+        assert_eq!(stream.alloc_spillable(KIB).unwrap_err(), Error::Capturing);
+        drop(last);
+        // SAFETY: as above.
+        unsafe {
+            let graph = graphs.end_capture(stream.raw()).unwrap();
+            capture.end();
+            graphs.launch(graph, stream.raw()).unwrap();
+        }
+        assert!(holds(&stream, &output, 5) && pool.held_bytes() == 8 * MIB);
+        drop((capture, output));
+        assert_eq!(pool.held_bytes(), 0);
+        stream.alloc(16 * MIB).unwrap();
+    }
+}
