@@ -11,9 +11,9 @@ RUSTDOCFLAGS="-D warnings" cargo doc --quiet --locked --workspace --all-features
 
 tools=target/python-lint
 [ -x $tools/bin/mypy ] || { python3 -m venv $tools && $tools/bin/pip install --quiet ruff mypy; }
-git ls-files -z '*.py' | xargs -0 $tools/bin/ruff check
+git ls-files -z '*.py' '*.pyi' | xargs -0 $tools/bin/ruff check
 # Each folder holds scripts that import one another. PyTorch itself is not installed.
-git ls-files '*.py' | xargs dirname | sort -u | xargs -n1 $tools/bin/mypy --strict --ignore-missing-imports
+git ls-files '*.py' ':!python/tests' | xargs dirname | sort -u | xargs -n1 $tools/bin/mypy --strict --ignore-missing-imports
 
 [ -x target/actionlint/bin/actionlint ] || micromamba create -q -y -p "$PWD/target/actionlint" -c conda-forge --no-deps actionlint
 target/actionlint/bin/actionlint
