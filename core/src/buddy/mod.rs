@@ -18,8 +18,8 @@ use tree::{Id, Tree, pieces};
 /// Hands out blocks whose sizes are powers of two, by halving and rejoining.
 ///
 /// Freeing, and allocating from memory that the request's timeline can use,
-/// take at most one step for each power of two. Growing, and reusing what other
-/// timelines freed, walk the blocks.
+/// take at most one step for each power of two. Growing while freed blocks
+/// wait for a timeline, and reusing what other timelines freed, walk the blocks.
 ///
 /// A region may have any size and base. It is cut so that each block is aligned
 /// to its size, unless only cutting from its base would fit the request that
@@ -111,6 +111,9 @@ impl<S: Storage> Buddy<S> {
         align: u64,
         mut accepts: impl FnMut(Mark) -> bool,
     ) -> Option<(Id, u64)> {
+        if !self.tree.may_have_room(size.ilog2()) {
+            return None;
+        }
         self.tree.areas.iter().find_map(|area| {
             self.tree.from(area.first).find_map(|(id, node)| {
                 let start = start_for(area.origin, node.address, size, align)?;

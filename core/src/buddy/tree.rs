@@ -4,6 +4,7 @@
 //! B2. A block's distance from its region's origin is a multiple of its size.
 //! B3. Free buddies are merged, unless their marks are on different timelines.
 //! B4. Each free block is listed once, under its order.
+//! B5. Unless `marked` is set, every free block is idle.
 
 use crate::backend::Region;
 use crate::block::TagId;
@@ -90,6 +91,7 @@ pub(super) struct Tree<S: Storage> {
     heads: [Id; 64],
     /// Bit `n` is set when `heads[n]` is not 0.
     occupied: u64,
+    marked: bool,
     unused: Id,
     pub unused_count: u32,
 }
@@ -100,6 +102,7 @@ impl<S: Storage> Tree<S> {
         areas: Table::EMPTY,
         heads: [0; 64],
         occupied: 0,
+        marked: false,
         unused: 0,
         unused_count: 0,
     };
@@ -189,6 +192,11 @@ impl<S: Storage> Tree<S> {
         None
     }
 
+    /// False if no free blocks can make up one of `order`, which B3 and B5 show without a walk.
+    pub fn may_have_room(&self, order: u32) -> bool {
+        self.marked || self.occupied >> order != 0
+    }
+
     /// Halves an unlisted block down to `order`, listing the upper halves.
     #[inline(always)]
     pub fn split(&mut self, id: Id, order: u8) {
@@ -269,6 +277,7 @@ impl<S: Storage> Tree<S> {
             self.absorb(lower, upper);
             (id, order, mark) = (lower, order + 1, joined);
         }
+        self.marked |= !mark.is_idle();
         self.node(id).stamp = Stamp::free(mark);
         self.list(id, order);
         id
@@ -276,6 +285,10 @@ impl<S: Storage> Tree<S> {
 
     /// Gives each marked free block the mark that `update` returns.
     pub fn remark(&mut self, mut update: impl FnMut(Mark) -> Mark) {
+        if !self.marked {
+            return;
+        }
+        let mut some_stay = false;
         for area in 0..self.areas.len() {
             let mut id = self.areas[area].first;
             while id != 0 {
@@ -288,10 +301,12 @@ impl<S: Storage> Tree<S> {
                         id = self.vacate(id, mark);
                         continue;
                     }
+                    some_stay = true;
                 }
                 id = self.node(id).after;
             }
         }
+        self.marked = some_stay;
     }
 
     /// A place in the table of regions, which stays vacant until [`Tree::add_area`].
@@ -316,6 +331,7 @@ impl<S: Storage> Tree<S> {
         origin: u64,
         pieces: impl Iterator<Item = (u64, u8)>,
     ) {
+        self.marked |= !region.mark.is_idle();
         let (mut first, mut before) = (None, 0);
         for (address, order) in pieces {
             before = self.fresh(Node {
@@ -381,6 +397,8 @@ impl<S: Storage> Tree<S> {
                 let fits =
                     node.stamp.is_free() && usize::from(node.order) == order && node.prev == prev;
                 Corruption::unless(fits, "B4: lists hold free blocks of their order")?;
+                let known = self.marked || node.stamp.mark().is_idle();
+                Corruption::unless(known, "B5: marks are known of")?;
                 (prev, id, listed) = (id, node.next, listed + 1);
             }
         }

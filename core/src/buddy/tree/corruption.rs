@@ -3,7 +3,7 @@
 use super::{Node, Tree, pieces};
 use crate::backend::Region;
 use crate::reuse::Stamp;
-use crate::{Corruption, Fixed, Mark};
+use crate::{Corruption, Fixed, Mark, Timeline};
 
 type TestTree = Tree<Fixed<16>>;
 
@@ -53,6 +53,9 @@ fn damage_to_a_list_is_found() {
     breaks(own, |tree| nth(tree, 2).stamp = Stamp::FIRST);
     breaks(own, |tree| nth(tree, 2).prev = 1);
     breaks(own, |tree| tree.heads.swap(8, 9));
+    breaks("B5: marks are known of", |tree| {
+        nth(tree, 2).stamp = Stamp::free(Mark::new(Timeline::new(1).unwrap(), 1))
+    });
     breaks("B4: free blocks are listed", |tree| {
         tree.unlist(tree.heads[9])
     });
