@@ -177,10 +177,8 @@ impl<S: Storage> Place for Stack<S> {
                 .take_slowly(request, size, tag, supply, progress);
         }
         // An empty region that only unfinished work keeps from the backend is worth waiting for too.
-        let busy = busy.or(self
-            .owned
-            .filter(|_| self.depth == 0)
-            .and(self.marks().next()));
+        let is_empty = self.owned.is_some() && self.depth == 0;
+        let busy = busy.or_else(|| is_empty.then(|| self.marks().next())?);
         let block = outcome.map_err(|error| match (busy, error) {
             (Some(mark), _) if wants_room(&error) || error.is_out_of_memory() => {
                 Error::WouldBlock { mark }
