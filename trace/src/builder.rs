@@ -122,11 +122,11 @@ impl Builder {
         self.trace.annotations.push(Annotation { name, from, to });
     }
 
-    /// How many events came before a time; `None` if the recording had not begun.
-    pub fn events_before(&self, time_us: u64) -> Option<usize> {
-        let since = time_us.checked_sub(self.first_time_us?)?;
+    /// How many events came before a time, counting those from before the recording.
+    pub fn events_before(&self, time_us: u64) -> usize {
+        let since = time_us.saturating_sub(self.first_time_us.unwrap_or(0));
         let timed = self.trace.times_us.partition_point(|&time| time < since);
-        Some(timed.max(self.trace.blocks_before))
+        timed.max(self.trace.blocks_before)
     }
 
     /// Frees the block at `address`, whose size the file gives as `size`.

@@ -51,6 +51,32 @@ impl Frame {
         let text = text.into();
         Self { text, interest }
     }
+
+    /// The profiler writes a Python function as `path(line): name`.
+    pub fn of_profiled_call(call: &str) -> Self {
+        let function = call.split_once("): ").and_then(|(place, name)| {
+            let (path, line) = place.rsplit_once('(')?;
+            Some(Self::new(
+                name.as_bytes(),
+                path.as_bytes(),
+                line.parse().ok()?,
+            ))
+        });
+        let built_in = without_address(call).strip_prefix("<built-in ");
+        function
+            .unwrap_or_else(|| Self::plain(built_in.map_or(call, |it| it.trim_end_matches('>'))))
+    }
+
+    /// An operator, an annotation or the like.
+    pub fn plain(text: &str) -> Self {
+        let (text, interest) = (text.into(), Interest::Machinery);
+        Self { text, interest }
+    }
+}
+
+/// `<built-in method add of Tensor object at 0x7f..>` would be a new name for each tensor.
+pub(super) fn without_address(call: &str) -> &str {
+    call.rsplit_once(" object at 0x").map_or(call, |it| it.0)
 }
 
 /// A label's `via`, from its frames, innermost first.
@@ -64,18 +90,28 @@ pub(super) fn via<'a>(frames: impl Iterator<Item = &'a Frame>) -> Rc<str> {
 }
 
 fn python_interest(path: &[&str]) -> Interest {
-    let is_torch = |part: &&str| ["torch", "torch_npu"].contains(part);
+    // The profiler cuts a path down to what is imported, so then only names tell whose it is.
+    const LIBRARIES: &str = "accelerate datasets deepspeed diffusers einops flash_attn lightning \
+        megatron numpy peft pytorch_lightning timm torchvision tqdm transformers triton trl vllm";
+    const STANDARD: &str = "contextlib.py copy.py functools.py runpy.py threading.py";
+    const TORCH_PARTS: &str = "amp autograd cuda distributed functional.py fx nn optim utils";
+    let is_among = |names: &str, part: &str| names.split(' ').any(|name| name == part);
+    // A user's own folder may be called `torch` too.
+    let is_torch_source = |pair: &[&str]| {
+        pair[0] == "torch" && (pair[1].starts_with('_') || is_among(TORCH_PARTS, pair[1]))
+    };
     let packages = |part: &&str| ["site-packages", "dist-packages"].contains(part);
     let is_standard = |pair: &[&str]| {
         pair[0] == "Lib" || pair[0].starts_with("lib") && pair[1].starts_with("python3")
     };
     let installed = path.iter().rposition(packages);
+    let package = path.get(installed.map_or(0, |at| at + 1)).unwrap_or(&"");
     match path {
-        _ if path[installed.unwrap_or(0)..].iter().any(is_torch) => Interest::Torch,
-        _ if installed.is_some() => Interest::Library,
+        _ if is_among("torch torch_npu", package) => Interest::Torch,
+        _ if installed.is_some() || is_among(LIBRARIES, package) => Interest::Library,
+        _ if path.windows(2).any(is_torch_source) => Interest::Torch,
         _ if path[0].starts_with("<frozen") || path.windows(2).any(is_standard) => Interest::Python,
-        // The profiler cuts a path down to what is imported.
-        ["contextlib.py" | "runpy.py" | "threading.py"] => Interest::Python,
+        [file] if is_among(STANDARD, file) => Interest::Python,
         [typed] if typed.starts_with("<ipython") || *typed == "<stdin>" => Interest::Own,
         _ if path[0].starts_with('<')
             || path.iter().any(|part| part.starts_with("torchinductor_")) =>

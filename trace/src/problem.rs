@@ -3,7 +3,7 @@
 //! Columns are found by name. stowmem's own are `banks`, `bank` and `uses`.
 
 use super::{
-    Format, Labels, ReadError, Trace,
+    Format, ReadError, Trace,
     builder::{Builder, Origin},
     error::quote,
     limits,
@@ -232,7 +232,13 @@ fn replay(buffers: &[PlanRow], builder: &mut Builder) -> Result<(), ReadError> {
             time_us: None,
         };
         let done = match is_born {
-            true => builder.allocate(origin, index.into(), size, Labels::NONE),
+            true => {
+                let id = builder
+                    .trace
+                    .labels
+                    .tag(buffers[index as usize].id.as_bytes());
+                builder.allocate(origin, index.into(), size, id)
+            }
             false => builder.free(origin, index.into(), None),
         };
         done.map_err(|error| error.on_line(line.into()))?;

@@ -36,6 +36,7 @@ fn each_kind_gives_its_figures_whatever_its_name() {
         ("memory_viz.html", First, Snapshot, 43, 94_256_024),
         ("snapshot.json", First, Snapshot, 43, 64_444_148),
         ("snapshot.pt", First, Snapshot, 47, 64_808_772),
+        ("minimalloc.csv", First, Problem, 60, 427_904),
         ("rmm_deallocate.csv", First, RmmLog, 50, 69_232_080),
     ] {
         let mut forms = vec![file(name)];

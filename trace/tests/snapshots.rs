@@ -103,6 +103,36 @@ fn a_deep_stack_is_whole_and_is_named_after_the_users_own_frame() {
 }
 
 #[test]
+fn the_users_code_is_told_from_libraries_by_its_path() {
+    let named = |stack: &[(&str, &str)]| {
+        let pairs = [
+            ("action", "alloc".into()),
+            ("addr", 16.into()),
+            ("size", 5.into()),
+        ];
+        let allocation = dict(pairs.into_iter().chain([("frames", frames(stack))]));
+        let trace = read(&snapshot(vec![], vec![vec![allocation]])).unwrap();
+        trace.labels[trace.blocks[0].label].name.to_string()
+    };
+    for library in [
+        "/envs/torch/lib/python3.11/site-packages/timm/layers.py",
+        "/envs/torch/lib/python3.11/copy.py",
+        "C:\\Python\\Lib\\site-packages\\torch\\nn\\linear.py",
+        "/src/pytorch/torch/_tensor.py",
+        "/tmp/torchinductor_me/ab/cab.py",
+        "transformers/trainer.py",
+    ] {
+        let stack = [(library, "inner"), ("/home/torch/train.py", "main")];
+        assert_eq!(named(&stack), "main (torch/train.py:7)", "{library}");
+    }
+    let profiled = [
+        ("none", "<built-in function ones>"),
+        ("none", "run.py(3): main"),
+    ];
+    assert_eq!(named(&profiled), "main (run.py:3)");
+}
+
+#[test]
 fn state_without_events_is_its_live_blocks() {
     let history = list([dict([
         ("real_size", 70.into()),

@@ -13,7 +13,7 @@ pub use adapter::ADAPTER;
 pub use c_calls::C_CALLS;
 pub use placements::{BUDDY, CLASSES, HEAP, ROUTER, STACK, STACKED};
 pub use plan::PLANNER;
-pub use readers::{PROBLEM, RMM_LOG, SNAPSHOT};
+pub use readers::{PROBLEM, PROFILER_TRACE, RMM_LOG, SNAPSHOT, TIMELINE, WRAPPED_SNAPSHOT};
 pub use swap::SWAP;
 
 use std::collections::BTreeMap;

@@ -52,10 +52,7 @@ impl Kind {
 
 impl Spans {
     pub fn push(&mut self, kind: Kind, name: &str, thread: u32, start: f64, end: f64) {
-        // `<built-in method add of Tensor object at 0x7f..>` would be a new name for each tensor.
-        let name = name
-            .rsplit_once(" object at 0x")
-            .map_or(name, |parts| parts.0);
+        let name = frames::without_address(name);
         let mut tails = name.len().saturating_sub(limits::NAME_BYTES)..;
         let name = tails.find_map(|start| name.get(start..)).unwrap_or(name);
         let ids = &mut self.ids[kind as usize];
@@ -64,7 +61,11 @@ impl Spans {
             None if self.names.len() == limits::SPAN_NAMES => return self.overflowed = true,
             None => {
                 ids.insert(name.into(), self.names.len() as u32);
-                self.names.push((frame(kind, name), kind));
+                let frame = match kind {
+                    Kind::Python => Frame::of_profiled_call(name),
+                    _ => Frame::plain(name),
+                };
+                self.names.push((frame, kind));
                 self.names.len() as u32 - 1
             }
         };
@@ -97,27 +98,6 @@ impl Spans {
                 _ => None,
             })
     }
-}
-
-/// A Python function is written `path(line): name`.
-fn frame(kind: Kind, text: &str) -> Frame {
-    let function = text.split_once("): ").and_then(|(place, name)| {
-        let (path, line) = place.rsplit_once('(')?;
-        Some(Frame::new(
-            name.as_bytes(),
-            path.as_bytes(),
-            line.parse().ok()?,
-        ))
-    });
-    function
-        .filter(|_| kind == Kind::Python)
-        .unwrap_or_else(|| Frame {
-            text: text
-                .strip_prefix("<built-in ")
-                .map_or(text, |rest| rest.trim_end_matches('>'))
-                .into(),
-            interest: Interest::Machinery,
-        })
 }
 
 /// Follows each thread's open calls forwards in time.

@@ -4,9 +4,12 @@ use super::record::Walk;
 use crate::{ReadError, builder::Builder, objects::Value};
 use hashbrown::HashMap;
 
-/// Adds those that overlap the recording. They are the process's, so each device gets all.
+/// They are the process's, so each device gets all. Those from before its first event are empty.
 pub(super) fn add(walk: &Walk<'_>, list: Value, builder: &mut Builder) -> Result<(), ReadError> {
-    let mut open = HashMap::<_, Vec<usize>>::new();
+    if builder.trace.times_us.is_empty() {
+        return Ok(());
+    }
+    let (mut open, first) = (HashMap::<_, Vec<usize>>::new(), builder.trace.blocks_before);
     for &annotation in walk.list(list, "\"external_annotations\"")? {
         let annotation = walk.record(annotation, "an annotation")?;
         let (Some(name), Some(time)) =
@@ -14,21 +17,17 @@ pub(super) fn add(walk: &Walk<'_>, list: Value, builder: &mut Builder) -> Result
         else {
             continue;
         };
-        let (at, first) = (builder.events_before(time), builder.trace.blocks_before);
+        let at = builder.events_before(time);
         if annotation.text("stage") == Some(b"START") {
-            open.entry(name).or_default().push(at.unwrap_or(first));
-            continue;
-        }
-        let from = open.get_mut(&name).and_then(Vec::pop).unwrap_or(first);
-        if let Some(to) = at {
-            builder.annotate(&name, from, to);
+            open.entry(name).or_default().push(at);
+        } else {
+            let from = open.get_mut(&name).and_then(Vec::pop).unwrap_or(first);
+            builder.annotate(&name, from, at);
         }
     }
-    if !builder.trace.times_us.is_empty() {
-        for (name, starts) in open {
-            for from in starts {
-                builder.annotate(&name, from, builder.trace.events.len());
-            }
+    for (name, starts) in open {
+        for from in starts {
+            builder.annotate(&name, from, builder.trace.events.len());
         }
     }
     Ok(())

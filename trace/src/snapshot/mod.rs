@@ -71,12 +71,22 @@ fn read_device<'a>(
         (reader.take(entry, index as u32 + 1)).map_err(in_entry(index))?;
     }
     let mut builder = reader.builder;
+    if is_from_a_profile(&entries) {
+        builder.trace.held.clear();
+        builder.note("this snapshot was made from a profile, so it has no held bytes or streams");
+    }
     if let Some(list) = root.and_then(|root| root.get("external_annotations"))
         && let Err(error) = annotations::add(walk, list, &mut builder)
     {
         builder.note(format!("left out annotations: {error}"));
     }
     builder.finish()
+}
+
+/// `profile_plot` adds categories, and makes up one segment that spans every address.
+fn is_from_a_profile(entries: &[Entry<'_>]) -> bool {
+    entries.iter().any(|it| it.record.get("category").is_some())
+        && entries.iter().all(|it| it.growth() == 0)
 }
 
 /// What the segments show counts for more than the setting, which can be changed mid-run.

@@ -40,7 +40,13 @@ impl Stacks {
             let described = self.frames.entry(key).or_insert_with(|| {
                 let [name, path] =
                     ["name", "filename"].map(|key| frame.text(key).unwrap_or_default());
-                Frame::new(name, path, frame.number("line").unwrap_or(0))
+                match path {
+                    // A snapshot that was made from a profile.
+                    b"none" => {
+                        Frame::of_profiled_call(&frame.short_text("name").unwrap_or_default())
+                    }
+                    _ => Frame::new(name, path, frame.number("line").unwrap_or(0)),
+                }
             });
             frames.push(described.clone());
         }

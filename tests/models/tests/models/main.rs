@@ -49,6 +49,9 @@ models! {
     ];
     logs_give_an_error_or_a_sound_trace: RMM_LOG, 500, ["events"];
     snapshots_give_an_error_or_a_sound_trace: SNAPSHOT, 500, ["events"];
+    profiles_give_an_error_or_a_sound_trace: PROFILER_TRACE, 100, ["events"];
+    timelines_give_an_error_or_a_sound_trace: TIMELINE, 200, ["events"];
+    wrapped_snapshots_give_an_error_or_a_sound_trace: WRAPPED_SNAPSHOT, 200, ["events"];
     problems_give_an_error_or_a_sound_trace: PROBLEM, 500, ["events", "refusals"];
     plans_agree_with_brute_force: PLANNER, 400, [
         "plans", "clashes", "bounds over the load", "proofs by search",

@@ -1,0 +1,2 @@
+#![no_main]
+stowmem_fuzz::target!(PROFILER_TRACE);
