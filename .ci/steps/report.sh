@@ -1,5 +1,6 @@
 #!/bin/bash
-# Opens the HTML report in headless Chromium. Screenshots go to target/browser/out.
+# Opens the HTML report in headless Chromium, and reads files that a real PyTorch writes.
+# Screenshots and those files go to target/browser/out.
 set -euo pipefail
 
 work=$PWD/target/browser
@@ -14,10 +15,16 @@ install_browser() {
     npm install --prefix "$work" --no-audit --no-fund --silent
 }
 
-install_browser &
+install_pytorch() {
+    [ -x "$work/pytorch/bin/python" ] ||
+        micromamba create -q -y -p "$work/pytorch" -c conda-forge python=3.12 pytorch-cpu >/dev/null
+}
+
+{ install_browser; install_pytorch; } &
 installing=$!
 cargo build --release -p stowmem-cli
 wait "$installing"
 
 STOWMEM=$PWD/target/release/stowmem CHROMIUM=$(command -v chromium) OUT=$work/out \
     NODE_PATH=$work/node_modules node --test cli/tests/browser/report.test.js
+"$work/pytorch/bin/python" cli/tests/pytorch/files.py target/release/stowmem "$work/out/pytorch"

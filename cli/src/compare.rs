@@ -20,7 +20,11 @@ pub struct Comparison {
     recorded: Option<u64>,
     /// The arena of a plan made ahead of time.
     planned: Option<u64>,
-    pub verdicts: Vec<Verdict>,
+    /// The peak of live bytes, had no request failed.
+    peak_needed: u64,
+    failures: usize,
+    verdicts: Vec<Verdict>,
+    pub last_verdict: Option<Verdict>,
 }
 
 struct Row {
@@ -32,10 +36,11 @@ struct Row {
 }
 
 impl Comparison {
+    /// `recording_device` is the size of the device that the trace came from, if the user gave it.
     pub fn run(
         trace: &Trace,
         capacity: Option<u64>,
-        mut verdicts: Vec<Verdict>,
+        recording_device: Option<u64>,
         progress: &mut Progress,
     ) -> Result<Self, Fault> {
         let mut rows = Vec::new();
@@ -44,11 +49,14 @@ impl Comparison {
             rows.push(Row {
                 allocator,
                 uncapped: replay.run(None, progress)?,
-                smallest: replay.smallest_capacity(progress)?,
-                fits: fits(replay, capacity, progress)?,
+                smallest: replay.with_failures().smallest_capacity(progress)?,
+                fits: fits(replay.with_failures(), capacity, progress)?,
             });
         }
-        for verdict in verdicts.iter_mut().take(RETRIALS) {
+        let mut verdicts = Verdict::of_trace(trace, recording_device);
+        let last = trace.failures().last();
+        let mut last_verdict = last.map(|&failure| Verdict::new(trace, failure, recording_device));
+        for verdict in verdicts.iter_mut().take(RETRIALS).chain(&mut last_verdict) {
             let replay = Replay::new(trace).ending_with(verdict.failure);
             verdict.retrial = Some(Retrial {
                 fits: fits(replay, verdict.capacity, progress)?,
@@ -62,7 +70,10 @@ impl Comparison {
             peak_live,
             recorded,
             planned: None,
+            peak_needed: Replay::new(trace).with_failures().peak_live(),
+            failures: trace.failures().count(),
             verdicts,
+            last_verdict,
         })
     }
 
@@ -76,10 +87,15 @@ impl Comparison {
         Some(self.planned? <= self.capacity?)
     }
 
+    /// The smallest device for the heap.
+    pub fn heap_needs(&self) -> Option<u64> {
+        self.rows[0].smallest
+    }
+
     pub fn table(&self) -> String {
-        let over = |bytes: Option<u64>| {
+        let over = |bytes: Option<u64>, live| {
             bytes.map_or("doesn't complete".to_owned(), |bytes| {
-                text::bytes_over(bytes, self.peak_live)
+                text::bytes_over(bytes, live)
             })
         };
         let fits_in = self
@@ -97,20 +113,33 @@ impl Comparison {
         rows.extend(self.rows.iter().map(|row| {
             [
                 row.allocator.name().to_owned(),
-                over(row.peak_reserved()),
-                over(row.smallest),
+                over(row.peak_reserved(), self.peak_live),
+                over(row.smallest, self.peak_needed),
                 text::count(row.uncapped.driver_calls as usize),
                 yes_or_no(row.fits).to_owned(),
             ]
         }));
         if self.planned.is_some() {
-            let (arena, fits) = (over(self.planned), yes_or_no(self.plan_fits()));
+            let (arena, fits) = (
+                over(self.planned, self.peak_needed),
+                yes_or_no(self.plan_fits()),
+            );
             rows.push(["plan", &arena, &arena, "1", fits].map(str::to_owned));
         }
         if self.recorded.is_some() {
-            rows.push(["as recorded", &over(self.recorded), "", "", ""].map(str::to_owned));
+            let held = over(self.recorded, self.peak_live);
+            rows.push(["as recorded", &held, "", "", ""].map(str::to_owned));
         }
-        text::table(&rows)
+        let footnote = match self.failures {
+            0 => return text::table(&rows),
+            1 => "the request that failed".to_owned(),
+            count => format!("the {} requests that failed", text::count(count)),
+        };
+        format!(
+            "{}\nTo fit, a device must also serve {footnote}: {} live. Peak held is without.\n",
+            text::table(&rows),
+            text::bytes(self.peak_needed)
+        )
     }
 
     /// Adds the results to a JSON object.
@@ -126,6 +155,7 @@ impl Comparison {
             })
         };
         object["capacity"] = self.capacity.into();
+        object["peak_needed"] = self.peak_needed.into();
         object["allocators"] = self.rows.iter().map(row).collect();
         let plan = |bytes| json!({"arena_bytes": bytes, "fits": self.plan_fits()});
         object["plan"] = self.planned.map(plan).into();

@@ -1,7 +1,10 @@
 //! The `stowmem` command.
 
+mod answer;
 mod command;
 mod compare;
+mod diff;
+mod owners;
 mod plan;
 mod progress;
 mod replay;

@@ -1,5 +1,7 @@
 //! Figures and tables, for people.
 
+use std::borrow::Cow;
+
 /// `1.50 GiB`.
 pub fn bytes(bytes: u64) -> String {
     const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
@@ -36,6 +38,19 @@ pub fn printable(text: &str) -> String {
         false => c.to_string(),
     };
     text.chars().map(escape).collect()
+}
+
+/// The first `chars` characters, with an ellipsis if there are more.
+pub fn cut_at(text: &str, chars: usize) -> Cow<'_, str> {
+    match text.char_indices().nth(chars) {
+        Some((end, _)) => format!("{}…", &text[..end]).into(),
+        None => text.into(),
+    }
+}
+
+/// A user's text, short enough for a sentence.
+pub fn shortened(text: &str) -> Cow<'_, str> {
+    cut_at(text, 240)
 }
 
 /// Lines up columns.

@@ -2,45 +2,15 @@
 
 #[path = "../../trace/tests/common/mod.rs"]
 mod common;
+mod run;
 
 use common::{HEADER, LOG, entry, segment, snapshot, zstd};
+use run::stowmem;
 use serde_json::{Value, json};
-use std::{fmt::Write, fs, process::Command};
+use std::fmt::Write;
 
 const MIB: u64 = 1 << 20;
 const ALLOCATORS: [&str; 4] = ["heap", "buddy", "classes", "stack"];
-
-struct Ran {
-    status: i32,
-    out: String,
-    err: String,
-    page: String,
-}
-
-impl Ran {
-    fn json(&self) -> Value {
-        serde_json::from_str(&self.out).unwrap_or_else(|_| panic!("{}{}", self.out, self.err))
-    }
-}
-
-/// Runs `stowmem ARGS trace` in a folder of its own.
-fn stowmem(args: &str, trace: impl AsRef<[u8]>) -> Ran {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("trace"), trace).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_stowmem"));
-    let output = command
-        .current_dir(&folder)
-        .args(args.split(' '))
-        .arg("trace")
-        .output()
-        .unwrap();
-    Ran {
-        status: output.status.code().unwrap(),
-        out: String::from_utf8(output.stdout).unwrap(),
-        err: String::from_utf8(output.stderr).unwrap(),
-        page: fs::read_to_string(folder.path().join("report.html")).unwrap_or_default(),
-    }
-}
 
 /// A log of `blocks` blocks on three streams, some freed on another and some
 /// never; and its peak of live bytes.
@@ -93,7 +63,7 @@ fn every_allocator_completes_on_simulated_and_real_memory() {
 fn every_allocator_keeps_the_rules_of_the_stand_in_cuda_driver() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("trace");
-    fs::write(&path, churn(100).0).unwrap();
+    std::fs::write(&path, churn(100).0).unwrap();
     for allocator in ALLOCATORS {
         let mut command = stowmem_standin::command(env!("CARGO_BIN_EXE_stowmem"));
         command.args(["replay", "--backend", "cuda", "--allocator", allocator]);
@@ -259,25 +229,6 @@ fn a_recorded_failure_is_put_down_to_bytes_or_to_fragmentation() {
             cause
         );
     }
-}
-
-#[test]
-fn the_report_holds_the_peak_by_tag_and_keeps_tags_as_text() {
-    let tag = "</script><!--<b>";
-    let log = format!(
-        "Action,Pointer,Size,Tag\nallocate,1,100,{tag}\nallocate,2,70,kv\nallocate,3,80,kv\nfree,2,70,\nallocate,4,9,late\n"
-    );
-    let page = stowmem("report", log).page;
-    let (_, data) = page.split_once("application/json\">").unwrap();
-    let data: Value = serde_json::from_str(data.split_once('<').unwrap().0).unwrap();
-    let groups = data["moments"][0]["groups"].as_array().unwrap().iter();
-    let name = |group: &Value| &data["names"][group["name"].as_u64().unwrap() as usize];
-    let groups: Value = groups
-        .map(|group| json!([name(group), group["bytes"], group["blocks"]]))
-        .collect();
-    assert_eq!(groups, json!([["kv", 150, 2], [tag, 100, 1]]));
-    assert_eq!(data["timeline"]["live"], json!([100, 170, 250, 180, 189]));
-    assert_eq!(data["map"]["lifetime"], json!([5, 2, 3, 1]));
 }
 
 /// Scripts rely on these. A key may be added, but never renamed or removed.

@@ -28,7 +28,13 @@ pub enum Task {
         json: bool,
     },
     Report {
+        /// Every file, with [`Args::file`] first.
+        files: Vec<PathBuf>,
         output: PathBuf,
+    },
+    Diff {
+        after: PathBuf,
+        json: bool,
     },
     Plan(plan::Options),
 }
@@ -69,8 +75,13 @@ pub fn parse() -> Args {
         "compare" => Task::Compare {
             json: matches.get_flag("json"),
         },
+        "diff" => Task::Diff {
+            after: given(matches, "AFTER"),
+            json: matches.get_flag("json"),
+        },
         "plan" => Task::Plan(plan::Options::from(matches)),
         _ => Task::Report {
+            files: (matches.get_many("FILE").into_iter().flatten().cloned()).collect(),
             output: given(matches, "output"),
         },
     };
@@ -78,7 +89,7 @@ pub fn parse() -> Args {
         task,
         file: given(matches, "FILE"),
         device: matches.get_one("device").copied(),
-        capacity: matches.get_one("capacity").copied(),
+        capacity: matches.try_get_one("capacity").ok().flatten().copied(),
     }
 }
 
@@ -113,22 +124,28 @@ fn command() -> Command {
         .long("json")
         .action(ArgAction::SetTrue)
         .help("Print one line of JSON");
+    let file = Arg::new("FILE")
+        .required(true)
+        .value_parser(value_parser!(PathBuf))
+        .help("A PyTorch snapshot, profiler trace or memory timeline, an RMM log, or minimalloc's CSV: plain, zstd or gzip; - for standard input");
+    let device = option("device", "N", "Which of the file's devices to read: a number, or cpu [default: one that ran out of memory, or else the busiest]")
+        .value_parser(parse_device);
     let task = |name, about| {
         Command::new(name).about(about).args([
-            Arg::new("FILE")
-                .required(true)
-                .value_parser(value_parser!(PathBuf))
-                .help("A PyTorch snapshot, profiler trace or memory timeline, an RMM log, or minimalloc's CSV: plain, zstd or gzip; - for standard input"),
+            file.clone(),
             option("capacity", "SIZE", "The device's size: 24GiB, 1.05x (of peak live bytes), or min for the smallest that completes")
                 .value_parser(parse_capacity),
-            option("device", "N", "Which of the file's devices to read: a number, or cpu [default: one that ran out of memory, or else the busiest]")
-                .value_parser(parse_device),
+            device.clone(),
         ])
     };
     Command::new("stowmem")
         .version(env!("CARGO_PKG_VERSION"))
-        .about("Replays allocation traces through stowmem's allocators, and shows where the memory went")
-        .after_help("Exit status: 0 done, 1 the replay or plan didn't fit, 2 bad input or no device.")
+        .about(
+            "Shows why a job ran out of memory, and replays its trace through stowmem's allocators",
+        )
+        .after_help(
+            "Exit status: 0 done, 1 the replay or plan didn't fit, 2 bad input or no device.",
+        )
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommands([
@@ -145,15 +162,35 @@ fn command() -> Command {
                 json.clone(),
             ]),
             task("compare", "Show every allocator on a trace, side by side").arg(json.clone()),
-            task("plan", "Give every buffer an offset ahead of time, in the smallest arena or in --capacity")
-                .args(plan::Options::args())
-                .arg(json),
-            task("report", "Draw a trace as one HTML page that works offline").arg(
+            task(
+                "plan",
+                "Give every buffer an offset ahead of time, in the smallest arena or in --capacity",
+            )
+            .args(plan::Options::args())
+            .arg(json.clone()),
+            task(
+                "report",
+                "Explain a failure or a peak, here and on one HTML page that works offline",
+            )
+            .mut_arg("FILE", |file| file.num_args(1..))
+            .mut_arg("device", |device| {
+                device
+                    .help("Show only this device: a number, or cpu [default: all, the worst first]")
+            })
+            .arg(
                 option("output", "PAGE", "The page to write")
                     .short('o')
                     .value_parser(value_parser!(PathBuf))
                     .default_value("report.html"),
             ),
+            Command::new("diff")
+                .about("Show what grew between two traces")
+                .args([
+                    file.clone().value_name("BEFORE"),
+                    file.clone().id("AFTER").help("The trace to set against it"),
+                    device.clone(),
+                    json,
+                ]),
         ])
 }
 

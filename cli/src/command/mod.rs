@@ -1,11 +1,13 @@
 //! The subcommands: what each reads, prints and exits with.
 
 mod args;
+mod diff;
 mod plan;
 mod replay;
+mod report;
 
 use crate::{
-    compare::Comparison, progress::Progress, replay::Replay, report, text, verdict::Verdict,
+    answer::Answer, compare::Comparison, progress::Progress, replay::Replay, text, verdict::Verdict,
 };
 use args::{Args, Capacity, Task};
 use serde_json::{Value, json};
@@ -32,7 +34,6 @@ pub fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let mut job = Job::open(args)?;
     let mut status = ExitCode::SUCCESS;
     let output = match &args.task {
         &Task::Replay {
@@ -40,6 +41,7 @@ fn run(args: &Args) -> Result<ExitCode, Failure> {
             memory,
             json,
         } => {
+            let mut job = Job::open(&args.file, args)?;
             let result = replay::Summary::run(&mut job, allocator, memory)?;
             if !result.completed() {
                 status = DID_NOT_FIT.into();
@@ -51,43 +53,36 @@ fn run(args: &Args) -> Result<ExitCode, Failure> {
             }
         }
         &Task::Compare { json } => {
+            let mut job = Job::open(&args.file, args)?;
             let comparison = job.compare()?.with_plan(&job.trace);
+            let answer = Answer::new(&job.trace, &comparison);
             if json {
-                format!("{}\n", job.to_json_with(&comparison))
+                format!("{}\n", job.to_json_with(&comparison, &answer))
             } else {
                 let (heading, table) = (text::table(&job.heading()), comparison.table());
-                format!("{heading}\n{table}{}", job.explain(&comparison.verdicts))
+                format!("{heading}\n{table}\n{}", job.tell_of(&answer))
             }
         }
         Task::Plan(options) => {
+            let mut job = Job::open(&args.file, args)?;
+            if job.trace.failures().next().is_some() {
+                tell("note: the plan has no room for what failed in the recording; compare's has");
+            }
             let (output, fits) = plan::run(&mut job, &args.file, options)?;
             if !fits {
                 status = DID_NOT_FIT.into();
             }
             output
         }
-        Task::Report { output } => write_report(&mut job, &args.file, output)?,
+        Task::Report { files, output } => report::write(files, output, args)?,
+        Task::Diff { after, json } => diff::run([&args.file, after], *json, args)?,
     };
-    job.progress.clear();
     match io::stdout().write_all(output.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(format!("standard output: {error}").into())
         }
         _ => Ok(status),
     }
-}
-
-fn write_report(job: &mut Job, input: &Path, output: &Path) -> Result<String, Failure> {
-    let name = output.display().to_string();
-    refuse_to_overwrite(input, output, "report")?;
-    let comparison = job.compare()?;
-    let page = report::page(&job.trace, job.to_json_with(&comparison), &mut job.progress)?;
-    fs::write(output, &page).map_err(|error| format!("{name}: {error}"))?;
-    let (name, size) = (text::printable(&name), text::bytes(page.len() as u64));
-    Ok(format!(
-        "wrote {name} ({size})\n{}",
-        job.explain(&comparison.verdicts)
-    ))
 }
 
 fn refuse_to_overwrite(input: &Path, output: &Path, what: &str) -> Result<(), Failure> {
@@ -114,45 +109,49 @@ struct Job {
 }
 
 impl Job {
-    fn open(args: &Args) -> Result<Self, Failure> {
-        let path = args.file.display().to_string();
+    /// One device of a file, for anything but a report.
+    fn open(path: &Path, args: &Args) -> Result<Self, Failure> {
+        let devices = args.device.unwrap_or(Devices::First);
+        let mut job = Self::open_all(path, devices, args.capacity)?.swap_remove(0);
+        // Over a third of a long trace's memory, which only the report shows.
+        (job.trace.times_us, job.trace.addresses) = (Vec::new(), Vec::new());
+        job.tell_notes();
+        Ok(job)
+    }
+
+    fn open_all(
+        path: &Path,
+        devices: Devices,
+        capacity: Option<Capacity>,
+    ) -> Result<Vec<Self>, Failure> {
+        let shown = path.display().to_string();
         let mut progress = Progress::on_stderr();
         progress.begin("reading".to_owned());
-        let devices = args.device.unwrap_or(Devices::First);
         let mut read = || {
-            if path == "-" {
-                return Trace::read_devices(progress.reading(io::stdin(), 0), &path, devices);
+            if shown == "-" {
+                return Trace::read_devices(progress.reading(io::stdin(), 0), &shown, devices);
             }
-            let file = File::open(&args.file)?;
+            let file = File::open(path)?;
             let len = file.metadata()?.len();
-            Trace::read_devices(progress.reading(file, len), &path, devices)
+            Trace::read_devices(progress.reading(file, len), &shown, devices)
         };
-        let mut trace = read()
-            .map_err(|ReadError { line, cause }| match line {
-                Some(line) => format!("{path}:{line}: {cause}"),
-                None => format!("{path}: {cause}"),
-            })?
-            .swap_remove(0);
-        if !matches!(args.task, Task::Report { .. }) {
-            // Over a third of a long trace's memory, which only the report shows.
-            (trace.times_us, trace.addresses) = (Vec::new(), Vec::new());
-        }
-        progress.clear();
-        for note in &trace.notes {
+        let traces = read().map_err(|ReadError { line, cause }| match line {
+            Some(line) => format!("{shown}:{line}: {cause}"),
+            None => format!("{shown}: {cause}"),
+        })?;
+        let job = |trace| Self {
+            name: path.file_name().unwrap_or_default().display().to_string(),
+            trace,
+            capacity,
+            progress: Progress::on_stderr(),
+        };
+        Ok(traces.into_iter().map(job).collect())
+    }
+
+    fn tell_notes(&self) {
+        for note in &self.trace.notes {
             tell(&format!("note: {note}"));
         }
-        let name = args
-            .file
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into();
-        Ok(Self {
-            name,
-            trace,
-            capacity: args.capacity,
-            progress,
-        })
     }
 
     /// The capacity in bytes, for the replay that `adjust` makes of the trace.
@@ -171,27 +170,37 @@ impl Job {
         })
     }
 
-    /// Explains the recorded failures. Only a size in bytes is taken for the recording device's.
-    fn verdicts(&self) -> Vec<Verdict> {
+    /// Only a size in bytes is taken for that of the device that made the recording.
+    fn recording_device(&self) -> Option<u64> {
         match self.capacity {
-            Some(Capacity::Bytes(bytes)) => Verdict::of_trace(&self.trace, Some(bytes)),
-            _ => Verdict::of_trace(&self.trace, None),
+            Some(Capacity::Bytes(bytes)) => Some(bytes),
+            _ => None,
         }
     }
 
+    fn verdicts(&self) -> Vec<Verdict> {
+        Verdict::of_trace(&self.trace, self.recording_device())
+    }
+
     fn compare(&mut self) -> Result<Comparison, Failure> {
-        let (capacity, verdicts) = (self.capacity(|replay| replay)?, self.verdicts());
-        Ok(Comparison::run(
-            &self.trace,
-            capacity,
-            verdicts,
-            &mut self.progress,
-        )?)
+        let capacity = self.capacity(|replay| replay.with_failures())?;
+        let device = self.recording_device();
+        let comparison = Comparison::run(&self.trace, capacity, device, &mut self.progress)?;
+        self.progress.clear();
+        Ok(comparison)
+    }
+
+    /// The file's name, and the device if the file names one.
+    fn title(&self) -> String {
+        match self.trace.device {
+            _ if self.trace.on_cpu => format!("{}, cpu", self.name),
+            Some(device) => format!("{}, device {device}", self.name),
+            None => self.name.clone(),
+        }
     }
 
     fn heading(&self) -> Vec<[String; 2]> {
         let trace = &self.trace;
-        let device = trace.device.map(|device| format!(", device {device}"));
         let streams = if trace.streams == 1 {
             "stream"
         } else {
@@ -203,18 +212,28 @@ impl Job {
             trace.streams
         );
         vec![
-            [
-                "trace".into(),
-                text::printable(&self.name) + &device.unwrap_or_default(),
-            ],
+            ["trace".into(), text::printable(&self.title())],
             ["operations".into(), ops],
             ["peak live".into(), text::bytes(trace.peak_live)],
         ]
     }
 
+    fn tell_of(&self, answer: &Answer) -> String {
+        let others = match self.trace.failures().count() {
+            0 | 1 => String::new(),
+            count => format!("\nThat was the last of {} failures.\n", text::count(count)),
+        };
+        answer.to_text() + &others
+    }
+
     fn explain(&self, verdicts: &[Verdict]) -> String {
-        let paragraph =
-            |verdict: &Verdict| format!("\n{}\n{}\n", verdict.headline(), verdict.explanation());
+        let paragraph = |verdict: &Verdict| {
+            format!(
+                "\n{}\n{}\n",
+                verdict.headline(),
+                text::printable(&verdict.explanation())
+            )
+        };
         let mut text: String = verdicts.iter().map(paragraph).collect();
         let more = self.trace.failures().count() - verdicts.len();
         if more > 0 {
@@ -239,9 +258,10 @@ impl Job {
         })
     }
 
-    fn to_json_with(&self, comparison: &Comparison) -> Value {
+    fn to_json_with(&self, comparison: &Comparison, answer: &Answer) -> Value {
         let mut object = self.to_json();
         comparison.add_to(&mut object);
+        object["answer"] = answer.to_json();
         object
     }
 }

@@ -41,6 +41,13 @@ impl Summary {
         let over = |held| bytes_over(held, job.trace.peak_live);
         let checked = self.outcome.stamps_checked as usize;
         let stamps = format!("{} blocks checked, all intact", text::count(checked));
+        let result = match (self.completed(), job.trace.failures().next()) {
+            (false, _) => "didn't fit",
+            (true, None) => "completed",
+            (true, Some(_)) => {
+                "completed, without what failed in the recording; compare includes that"
+            }
+        };
         let rows = [
             (
                 "allocator",
@@ -54,17 +61,7 @@ impl Summary {
             ("peak held", Some(over(self.outcome.peak_reserved))),
             ("as recorded", job.trace.recorded_peak_reserved().map(over)),
             ("stamps", (self.memory != Memory::Sim).then_some(stamps)),
-            (
-                "result",
-                Some(
-                    if self.completed() {
-                        "completed"
-                    } else {
-                        "didn't fit"
-                    }
-                    .into(),
-                ),
-            ),
+            ("result", Some(result.into())),
         ];
         let mut table = job.heading();
         table.extend(

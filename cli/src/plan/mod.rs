@@ -124,13 +124,20 @@ pub fn bank_bytes(plan: &Plan) -> Vec<u64> {
     (0..=last).map(bytes).collect()
 }
 
-/// The size of a plan made in a few passes; `None` if the trace is too long, or has no plan.
+/// The size of a plan made in a few passes, with room for the requests that failed; `None` if
+/// the trace is too long, or has no plan.
 pub fn quickly(trace: &Trace) -> Option<Summary> {
     if trace.blocks.len() > QUICK_BLOCKS {
         return None;
     }
     let gaps = gaps(trace);
-    let buffers = Problem::new(trace, &gaps, None).buffers;
+    let mut buffers = Problem::new(trace, &gaps, None).buffers;
+    // Requests that failed between the same two events were made one at a time.
+    let failures: Vec<_> = trace.failures().filter(|it| it.size > 0).collect();
+    for tries in failures.chunk_by(|a, b| a.at == b.at) {
+        let (size, at) = (tries.iter().map(|it| it.size).max()?, tries[0].at as i64);
+        buffers.push(Buffer::new(size, at - 1..at).align(BLOCK_ALIGN));
+    }
     let steps = (20_000 * buffers.len() as u64).min(Planner::DEFAULT_STEPS / 2);
     let plan = Planner::new()
         .steps(steps)

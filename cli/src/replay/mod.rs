@@ -11,7 +11,7 @@ use crate::{progress::Progress, text};
 use stamps::Stamps;
 use std::fmt;
 use stowmem::{Backend, Error};
-use stowmem_trace::{Incident, Op, Trace};
+use stowmem_trace::{Incident, IncidentKind, Op, Trace};
 use subjects::Subject;
 
 /// The size of a simulated device that was given none.
@@ -140,7 +140,17 @@ pub struct Replay<'a> {
     trace: &'a Trace,
     allocator: Allocator,
     memory: Memory,
-    last_request: Option<Incident>,
+    failures: Failures,
+}
+
+/// What becomes of the requests that failed in the recording.
+#[derive(Clone, Copy)]
+enum Failures {
+    LeftOut,
+    /// Each is made, and freed at once.
+    Made,
+    /// The run ends by making this one.
+    EndingWith(Incident),
 }
 
 impl<'a> Replay<'a> {
@@ -150,7 +160,7 @@ impl<'a> Replay<'a> {
             trace,
             allocator: Allocator::Heap,
             memory: Memory::Sim,
-            last_request: None,
+            failures: Failures::LeftOut,
         }
     }
 
@@ -164,10 +174,16 @@ impl<'a> Replay<'a> {
         Self { memory, ..self }
     }
 
+    /// Also makes each request that failed in the recording.
+    pub fn with_failures(self) -> Self {
+        let failures = Failures::Made;
+        Self { failures, ..self }
+    }
+
     /// Stops at a recorded failure, after making the request that failed.
     pub fn ending_with(self, failure: Incident) -> Self {
         Self {
-            last_request: Some(failure),
+            failures: Failures::EndingWith(failure),
             ..self
         }
     }
@@ -227,19 +243,40 @@ impl<'a> Replay<'a> {
     }
 
     fn ops(&self) -> impl Iterator<Item = Op> {
-        let len = self.last_request.map_or(usize::MAX, |failure| failure.at);
-        let last = self.last_request.filter(|failure| failure.size > 0);
+        let (len, failures) = match &self.failures {
+            Failures::LeftOut => (usize::MAX, &[][..]),
+            Failures::Made => (usize::MAX, &self.trace.incidents[..]),
+            Failures::EndingWith(failure) => (failure.at, std::slice::from_ref(failure)),
+        };
         let slot = self.trace.slots as u32;
-        let last = last.map(|Incident { size, stream, .. }| Op::Allocate { slot, size, stream });
-        self.trace.ops().take(len).chain(last)
+        let requests =
+            (failures.iter()).filter(|it| it.kind == IncidentKind::Failure && it.size > 0);
+        let added = requests.flat_map(
+            move |&Incident {
+                      at, size, stream, ..
+                  }| {
+                let ops = [
+                    Op::Allocate { slot, size, stream },
+                    Op::Free { slot, size, stream },
+                ];
+                ops.map(|op| (at, op))
+            },
+        );
+        let (mut added, mut recorded) = (added.peekable(), self.trace.ops().take(len));
+        let mut done = 0;
+        std::iter::from_fn(move || match added.next_if(|&(at, _)| at <= done) {
+            Some((_, op)) => Some(op),
+            None => recorded.next().inspect(|_| done += 1),
+        })
     }
 
-    fn peak_live(&self) -> u64 {
+    /// The most requested bytes live at once in this run.
+    pub fn peak_live(&self) -> u64 {
         let (mut live, mut peak) = (0u64, 0);
         for op in self.ops() {
             match op {
                 Op::Allocate { size, .. } => live = live.saturating_add(size),
-                Op::Free { size, .. } => live -= size,
+                Op::Free { size, .. } => live = live.saturating_sub(size),
                 Op::EmptyCache => {}
             }
             peak = peak.max(live);

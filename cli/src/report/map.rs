@@ -1,50 +1,52 @@
 //! The address map: each block as a rectangle of addresses and events.
 
-use super::{Life, names::Names};
+use super::{differences, names::Names};
+use crate::owners::Life;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use stowmem_trace::Trace;
 
-/// Past this many, the blocks that cover the least of the map are left out.
-const MAX_BLOCKS: usize = 80_000;
 const MAX_CUTS: usize = 500;
 
-/// `placed` has the heap's address for each block, as far as its replay got.
+/// `placed` has the heap's address for each block, as far as its replay got. Past `limit`
+/// blocks, those that cover the least of the map are left out.
 pub(super) fn to_json(
     trace: &Trace,
     lives: &[Life],
     placed: &[u64],
+    limit: usize,
     names: &mut Names<'_>,
 ) -> Value {
-    let mut shown: Vec<usize> = (0..trace.blocks.len()).collect();
-    if shown.len() > MAX_BLOCKS {
-        shown.select_nth_unstable_by_key(MAX_BLOCKS, |&index| {
-            let Life { born, died } = lives[index];
-            Reverse(u128::from(trace.blocks[index].size) * u128::from(died - born))
+    let mut shown = lives.to_vec();
+    if shown.len() > limit {
+        shown.select_nth_unstable_by_key(limit, |life| {
+            Reverse(u128::from(life.size(trace)) * u128::from(life.died - life.born))
         });
-        shown.truncate(MAX_BLOCKS);
-        shown.sort_unstable();
+        shown.truncate(limit);
+        shown.sort_unstable_by_key(|life| life.block);
     }
-    let blocks = || shown.iter().map(|&index| (index, trace.blocks[index]));
-    let recorded =
-        blocks().map_while(|(index, block)| Some((*trace.addresses.get(index)?, block.size)));
-    let heap = blocks().map_while(|(index, block)| Some((*placed.get(index)?, block.size)));
-    let lives = || shown.iter().map(|&index| lives[index]);
+    let layout_of = |addresses: &[u64]| {
+        let place = |life: &Life| {
+            let address = *addresses.get(life.block as usize)?;
+            (address != Trace::NO_ADDRESS).then_some((address, life.size(trace)))
+        };
+        let places: Vec<_> = shown.iter().map(place).collect();
+        (!addresses.is_empty()).then(|| layout(&places, trace.peak_live))
+    };
     json!({
-        "total": trace.blocks.len(),
-        "born": lives().map(|life| life.born).collect::<Value>(),
-        "lifetime": lives().map(|life| life.died - life.born).collect::<Value>(),
-        "size": blocks().map(|(_, block)| block.size).collect::<Value>(),
-        "name": blocks().map(|(_, block)| names.name(block.label)).collect::<Value>(),
-        "recorded": layout(&recorded.collect::<Vec<_>>(), trace.peak_live),
-        "heap": layout(&heap.collect::<Vec<_>>(), trace.peak_live),
+        "born": differences(shown.iter().map(|life| life.born.into())),
+        "lifetime": shown.iter().map(|life| life.died - life.born).collect::<Value>(),
+        "size": shown.iter().map(|life| life.size(trace)).collect::<Value>(),
+        "label": shown.iter().map(|life| names.label(life.label)).collect::<Value>(),
+        "recorded": layout_of(&trace.addresses),
+        "heap": layout_of(placed),
     })
 }
 
 /// Gives blocks of (address, size) their heights on the map. Wide gaps that no
 /// block ever uses are cut out; each span between cuts has its height and address.
-fn layout(blocks: &[(u64, u64)], peak_live: u64) -> Value {
-    let mut sorted = blocks.to_vec();
+fn layout(blocks: &[Option<(u64, u64)>], peak_live: u64) -> Value {
+    let mut sorted: Vec<_> = blocks.iter().flatten().copied().collect();
     sorted.sort_unstable();
     let (mut gaps, mut end) = (Vec::new(), 0);
     for &(address, size) in &sorted {
@@ -65,7 +67,7 @@ fn layout(blocks: &[(u64, u64)], peak_live: u64) -> Value {
     let height =
         |address: u64| address - spans[spans.partition_point(|span| span.0 <= address) - 1].1;
     json!({
-        "y": blocks.iter().map(|&(address, _)| height(address)).collect::<Value>(),
+        "y": blocks.iter().map(|block| block.map(|(address, _)| height(address))).collect::<Value>(),
         "top": height(end),
         "spans": spans.iter().map(|&(address, cut)| json!([address - cut, format!("{address:#x}")])).collect::<Value>(),
     })

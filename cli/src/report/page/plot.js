@@ -1,27 +1,36 @@
-// A canvas with axes that zooms and pans. Across are operations; up are bytes.
+// A canvas with axes that zooms and pans. Across are operations or time; up are bytes.
 
 /** The part of an axis that is in view. */
 class Extent {
-  constructor(limit, least) {
-    this.least = least;
-    this.reset(limit);
+  /** Sets the whole axis, and the least of it that may fill the view. */
+  cover(least, most, narrowest) {
+    Object.assign(this, { least, most: Math.max(most, least + 1), narrowest });
+    this.reset();
   }
 
-  reset(limit = this.limit) {
-    this.limit = Math.max(limit, this.least);
-    this.set(0, this.limit);
-  }
+  reset() { this.set(this.least, Infinity); }
 
   set(from, span) {
-    this.span = Math.min(Math.max(span, this.least, this.limit / 2 ** 48), this.limit);
-    this.from = Math.min(Math.max(from, 0), this.limit - this.span);
+    this.span = Math.min(Math.max(span, this.narrowest, this.most / 2 ** 48), this.most - this.least);
+    this.from = clamp(from, this.least, this.most - this.span);
+  }
+
+  centre(value, span = this.span) {
+    this.set(value, span);
+    this.set(value - this.span / 2, span);
   }
 
   at(share) { return this.from + share * this.span; }
   share(value) { return (value - this.from) / this.span; }
   pan(share) { this.set(this.at(share), this.span); }
-  zoom(factor, share) { this.set(this.at(share * (1 - factor)), this.span * factor); }
   select(a, b) { this.set(this.at(Math.min(a, b)), this.span * Math.abs(a - b)); }
+
+  /** What is at `share` stays there, even when the zoom meets its limit. */
+  zoom(factor, share) {
+    const fixed = this.at(share);
+    this.set(this.from, this.span * factor);
+    this.set(fixed - share * this.span, this.span);
+  }
 
   ticks(step) {
     const first = Math.ceil(this.from / step);
@@ -38,14 +47,17 @@ function redraw() {
   redrawPending = true;
   requestAnimationFrame(() => {
     redrawPending = false;
-    for (const plot of plots) plot.draw();
+    for (const plot of plots) if (plot.canvas.clientWidth) plot.draw();
   });
 }
 
 class Plot {
-  /** `chart` has the extents `x` and `y`, `zoomsY`, `paint(pen, plot)` and `describe(x, y, plot)`. */
+  /**
+   * `chart` has the extent `y`, `zoomsY`, `headroom()`, `focus()`, `paint(pen, plot)` and
+   * `press(event)`. Its `describe` and `click` take `(x, y, plot)`.
+   */
   constructor(canvas, chart) {
-    Object.assign(this, { canvas, chart, left: 84, top: 10, drag: null });
+    Object.assign(this, { canvas, chart, drag: null });
     canvas.onpointerdown = (event) => {
       if (event.button !== 0) return;
       canvas.setPointerCapture(event.pointerId);
@@ -58,26 +70,30 @@ class Plot {
     canvas.ondblclick = () => this.reset();
     canvas.onkeydown = (event) => this.press(event);
     canvas.addEventListener("wheel", (event) => {
-      if (!event.ctrlKey && !event.metaKey) return;
+      if (!event.ctrlKey && !event.metaKey) return this.scrollSideways(event);
       event.preventDefault();
-      this.zoom(2 ** Math.max(-0.5, Math.min(0.5, event.deltaY / 100)), this.shares(event));
+      this.zoom(2 ** clamp(event.deltaY / 100, -0.3, 0.3), this.shares(event));
     }, { passive: false });
     plots.push(this);
     new ResizeObserver(redraw).observe(canvas);
   }
 
-  get axes() { return this.chart.zoomsY ? [this.chart.x, this.chart.y] : [this.chart.x]; }
-  pixelX(value) { return this.left + this.chart.x.share(value) * this.width; }
+  get axes() { return this.chart.zoomsY ? [trace.x, this.chart.y] : [trace.x]; }
+  pixelX(value) { return this.left + trace.x.share(value) * this.width; }
   pixelY(value) { return this.top + (1 - this.chart.y.share(value)) * this.height; }
 
   /** Where the pointer is, from 0 to 1 along each axis. */
   shares(event) {
     const shares = [(event.offsetX - this.left) / this.width, 1 - (event.offsetY - this.top) / this.height];
-    return shares.map((share) => Math.min(Math.max(share, 0), 1));
+    return shares.map((share) => clamp(share, 0, 1));
   }
 
-  zoom(factor, about = [0.5, 0.5]) {
-    this.axes.forEach((axis, index) => axis.zoom(factor, about[index]));
+  /** With no point given, it closes in on what is chosen. */
+  zoom(factor, about) {
+    this.axes.forEach((axis, index) => {
+      if (about) axis.zoom(factor, about[index]);
+      else axis.centre(this.chart.focus()[index] ?? axis.at(0.5), axis.span * factor);
+    });
     redraw();
   }
 
@@ -91,19 +107,25 @@ class Plot {
     redraw();
   }
 
-  press(event) {
-    const pan = { ArrowLeft: [-0.2, 0], ArrowRight: [0.2, 0], ArrowUp: [0, 0.2], ArrowDown: [0, -0.2] }[event.key];
-    const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
-    if (event.ctrlKey || event.metaKey || event.altKey || !(pan || factor)) return;
+  scrollSideways(event) {
+    if (Math.abs(event.deltaX) <= Math.abs(event.deltaY)) return;
     event.preventDefault();
-    if (pan) this.pan(pan);
-    else this.zoom(factor);
+    this.pan([event.deltaX / this.width, 0]);
+  }
+
+  press(event) {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
+    if (factor) this.zoom(factor);
+    else if (event.key === "0") this.reset();
+    else if (!this.chart.press(event)) return;
+    event.preventDefault();
   }
 
   move(event) {
     const [x, y] = this.shares(event);
     const { chart, drag } = this;
-    showTip(event, !drag && chart.describe(chart.x.at(x), chart.y.at(y), this));
+    showTip(event, !drag && chart.describe(trace.x.at(x), chart.y.at(y), this));
     if (!drag) return;
     if (drag.pans) this.pan([drag.end[0] - x, drag.end[1] - y]);
     drag.end = [x, y];
@@ -114,10 +136,9 @@ class Plot {
     const { drag } = this;
     this.drag = null;
     if (!drag || drag.pans) return;
-    this.axes.forEach((axis, index) => {
-      const pixels = Math.abs(drag.start[index] - drag.end[index]) * [this.width, this.height][index];
-      if (pixels > 5) axis.select(drag.start[index], drag.end[index]);
-    });
+    const isLong = (index) => Math.abs(drag.start[index] - drag.end[index]) * [this.width, this.height][index] > 5;
+    if (![0, 1].some(isLong)) this.chart.click(trace.x.at(drag.end[0]), this.chart.y.at(drag.end[1]), this);
+    this.axes.forEach((axis, index) => isLong(index) && axis.select(drag.start[index], drag.end[index]));
     redraw();
   }
 
@@ -125,8 +146,10 @@ class Plot {
     const { canvas, chart, drag } = this;
     canvas.width = canvas.clientWidth * devicePixelRatio;
     canvas.height = canvas.clientHeight * devicePixelRatio;
-    this.width = Math.max(canvas.clientWidth - this.left - 8, 1);
-    this.height = canvas.clientHeight - this.top - 22;
+    [this.left, this.top] = [canvas.clientWidth < 500 ? 58 : 76, 10 + chart.headroom()];
+    this.width = Math.max(canvas.clientWidth - this.left - 6, 1);
+    this.height = canvas.clientHeight - this.top - 36;
+    chart.fit?.();
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     this.drawAxes(pen);
@@ -144,23 +167,26 @@ class Plot {
   }
 
   drawAxes(pen) {
-    const { x, y } = this.chart;
-    const [rule, dim] = [themed("rule"), themed("dim")];
+    const [x, y] = [trace.x, this.chart.y];
+    const [rule, grey] = [themed("rule"), themed("dim")];
     Object.assign(pen, { font: "11px system-ui, sans-serif", textAlign: "right", textBaseline: "middle" });
     const stepY = 2 ** Math.ceil(Math.log2(y.span / 7));
     for (const value of y.ticks(stepY)) {
       pen.fillStyle = rule;
       pen.fillRect(this.left, Math.round(this.pixelY(value)), this.width, 1);
-      pen.fillStyle = dim;
-      pen.fillText(value ? bytes(value, stepY) : "0", this.left - 8, this.pixelY(value));
+      pen.fillStyle = grey;
+      pen.fillText(value ? bytes(value, stepY) : "0", this.left - 5, this.pixelY(value));
     }
-    const rough = Math.max(x.span / Math.max(this.width / 130, 1), 1);
+    const rough = Math.max(x.span / Math.max(this.width / 90, 1), 1);
     const decade = 10 ** Math.floor(Math.log10(rough));
     const stepX = [1, 2, 5, 10].map((factor) => factor * decade).find((step) => step >= rough);
     for (const value of x.ticks(stepX)) {
       const at = this.pixelX(value);
-      pen.textAlign = at > this.left + this.width - 50 ? "right" : "center";
-      pen.fillText(this.chart.tick(value), at, this.top + this.height + 13);
+      pen.textAlign = at > this.left + this.width - 25 ? "right" : "center";
+      pen.fillText(trace.inTime ? duration(value, stepX) : count(value), at, this.top + this.height + 12);
     }
+    pen.textAlign = "center";
+    const title = trace.inTime ? "Time since the recording began" : "Operations, in order (not time)";
+    pen.fillText(title, this.left + this.width / 2, this.top + this.height + 28);
   }
 }
