@@ -33,7 +33,7 @@ impl HostBuilder {
         self
     }
 
-    /// Whether it offers `Pages`. It does by default.
+    /// Whether it offers `Pages`. It does by default, but only on Linux.
     pub const fn pages(mut self, offered: bool) -> Self {
         self.pages = offered;
         self
@@ -148,7 +148,7 @@ unsafe impl Backend for Host {
     }
 
     fn pages(&self) -> Option<&dyn Pages> {
-        self.settings.pages.then_some(&self.memories.device)
+        (self.settings.pages && os::CAN_DECOMMIT).then_some(&self.memories.device)
     }
 
     fn streams(&self) -> Option<&dyn Streams> {

@@ -1,7 +1,8 @@
 //! The host as a stowmem device.
 //!
-//! [`Host`] gives out `mmap` memory that is committed when it is touched and goes
-//! back to the system when it is released. Its streams are worker threads.
+//! [`Host`] gives out mapped memory that is committed when it is touched and goes
+//! back to the system when it is released. Its streams are worker threads. Only on Linux
+//! does it have pages.
 //!
 //! Three kinds of file stand below it: a [`SwapFile`] of a fixed length, a
 //! [`SwapSpace`] that is allocated from, and a read-only [`WeightFile`].

@@ -15,7 +15,8 @@ use std::sync::Mutex;
 use stowmem_core::backend::{Chunk, HostAccess, Pages, Region};
 use stowmem_core::{Backend, Error, MIB, Request};
 
-const ARENA_BYTES: u64 = 64 * MIB;
+/// Where memory goes back only with its whole arena, an arena is made for one region.
+const ARENA_BYTES: u64 = if os::CAN_DECOMMIT { 64 * MIB } else { 0 };
 
 /// Checks that `size` more bytes stay within a capacity.
 pub(crate) fn admit(size: u64, held: u64, capacity: Option<u64>) -> Result<(), Error> {

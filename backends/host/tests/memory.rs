@@ -1,4 +1,5 @@
 //! Host memory is real, lazy, and goes back to the system.
+#![cfg(target_os = "linux")]
 #![allow(
     clippy::undocumented_unsafe_blocks,
     reason = "each test touches only memory that it holds"

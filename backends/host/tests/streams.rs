@@ -85,6 +85,7 @@ fn events_and_small_copies_on_an_idle_stream_end_at_once() -> Outcome {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
 fn an_idle_worker_sleeps_and_ends_with_its_stream() -> Outcome {
     let host = Host::new();
     let streams = host.streams().unwrap();

@@ -1,4 +1,5 @@
 //! Swap files, swap spaces and weight files, on a healthy disk and a failing one.
+#![cfg(target_os = "linux")]
 
 use std::fs::{self, File};
 use std::io;

@@ -1,4 +1,5 @@
 //! Faults that need a process of their own: each test runs itself again as a child.
+#![cfg(target_os = "linux")]
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};

@@ -226,7 +226,7 @@ impl Disk {
             if file.metadata()?.len() < offset + len {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
-            Mapping::of_file(file, offset - skip, skip + len, false)
+            Mapping::of_file(file, offset - skip, skip + len)
         })?;
         // SAFETY: the mapping is private, and the caller answers for the file.
         Ok(unsafe { FileBytes::new(mapping, skip) })

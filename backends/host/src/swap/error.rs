@@ -71,10 +71,13 @@ impl SwapError {
     }
 
     pub(super) fn from_io(error: io::Error, call: &'static str, path: &Arc<Path>) -> Self {
-        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull, UnexpectedEof};
+        use io::ErrorKind::{
+            FileTooLarge, IsADirectory, QuotaExceeded, StorageFull, UnexpectedEof,
+        };
         let kind = match error.kind() {
             StorageFull | QuotaExceeded | FileTooLarge => SwapErrorKind::DiskFull,
             UnexpectedEof => return Self::new(SwapErrorKind::Truncated, call, path),
+            IsADirectory => return Self::new(SwapErrorKind::NotAFile, call, path),
             _ => SwapErrorKind::Io,
         };
         Self {

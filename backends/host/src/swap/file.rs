@@ -7,9 +7,9 @@
 
 use super::disk::Disk;
 use super::{FileBytes, IoCall, SwapError, SwapErrorKind};
-use crate::{lock, os};
+use crate::lock;
 use std::ops::{Deref, DerefMut, Range};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 use stowmem_core::Rejected;
@@ -98,12 +98,13 @@ impl SwapFile {
         &self.0.disk.path
     }
 
-    /// Its path under `/proc`, which exists for as long as it is open.
+    /// Its path under Linux's `/proc`, which exists for as long as it is open.
     ///
     /// Like `/proc/self/mem`, this bypasses Rust's rules: don't change the file
     /// through it while a buffer is mapped.
-    pub fn path(&self) -> PathBuf {
-        os::file::path_of(&self.0.disk.file)
+    #[cfg(target_os = "linux")]
+    pub fn path(&self) -> std::path::PathBuf {
+        crate::os::file::path_of(&self.0.disk.file)
     }
 
     /// As [`SwapSpace::intercept`](super::SwapSpace::intercept).

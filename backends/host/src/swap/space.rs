@@ -1,9 +1,9 @@
 //! A scratch file that is allocated from.
 //!
-//! A1. An address is a file offset plus the start of `window`, a shared mapping
-//!     that is longer than the file ever gets.
+//! A1. An address is a file offset plus the start of `window`, which is longer than the
+//!     file ever gets. On Linux it is a shared mapping.
 //! A2. Whatever is out has its disk space secured, and lies within the file.
-//! A3. What is free is a hole, and the file ends with the last range that is out.
+//! A3. What is free is a hole if the system has those, and the file ends with the last range that is out.
 //! A4. `held` is the sum of what is out, and within the capacity.
 
 use super::disk::Disk;
@@ -11,12 +11,13 @@ use super::{Checksum, IoCall, SwapError, SwapErrorKind};
 use crate::extents::Extents;
 use crate::lock;
 use crate::memory::admit;
-use crate::os::{self, Mapping};
-use std::path::{Path, PathBuf};
-use std::ptr::NonNull;
+use crate::os::{self, Window};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::{fmt, io, slice};
-use stowmem_core::backend::{Copies, HostAccess, RawStream, Region};
+#[cfg(target_os = "linux")]
+use stowmem_core::backend::HostAccess;
+use stowmem_core::backend::{Copies, RawStream, Region};
 use stowmem_core::{Backend, Error, GIB, MIB, Request};
 
 /// Holes cost nothing, so spare offsets keep fragmentation from refusing what the capacity allows.
@@ -24,6 +25,8 @@ const SPREAD: u64 = 4;
 const LEAST_WINDOW: u64 = 64 * MIB;
 /// A 64-bit process has addresses for about thirty of these.
 const MOST_WINDOW: u64 = if usize::BITS < 64 { GIB } else { 4096 * GIB };
+/// How much a fill or a copy within the file writes at a time.
+const PIECE_BYTES: usize = 32 << 10;
 
 #[derive(Default)]
 struct Ledger {
@@ -33,7 +36,7 @@ struct Ledger {
 
 struct Shared {
     disk: Disk,
-    window: Mapping,
+    window: Window,
     capacity: Option<u64>,
     ledger: Mutex<Ledger>,
 }
@@ -74,7 +77,7 @@ impl SwapSpace {
             .min();
         let len = most.unwrap_or(u64::MAX).saturating_mul(SPREAD);
         let len = len.min(MOST_WINDOW);
-        let window = disk.attempt(IoCall::Map, |file| Mapping::window(file, LEAST_WINDOW, len))?;
+        let window = disk.attempt(IoCall::Map, |file| Window::new(file, LEAST_WINDOW, len))?;
         let mut ledger = Ledger::default();
         ledger
             .free
@@ -92,11 +95,12 @@ impl SwapSpace {
         &self.0.disk.path
     }
 
-    /// Its path under `/proc`, which exists for as long as it is open.
+    /// Its path under Linux's `/proc`, which exists for as long as it is open.
     ///
     /// Like `/proc/self/mem`, this bypasses Rust's rules: don't change a pool's
     /// part of the file through it. Tests can damage extents with it.
-    pub fn path(&self) -> PathBuf {
+    #[cfg(target_os = "linux")]
+    pub fn path(&self) -> std::path::PathBuf {
         os::file::path_of(&self.0.disk.file)
     }
 
@@ -114,8 +118,7 @@ impl SwapSpace {
 
     /// Waits until all writes are on the disk, and frees the page cache's copy.
     pub fn flush(&self) -> Result<(), SwapError> {
-        // SAFETY: it was made as a window.
-        unsafe { self.0.window.detach_pages() };
+        self.0.window.detach_pages();
         self.0.disk.flush()
     }
 
@@ -290,14 +293,16 @@ unsafe impl Backend for SwapSpace {
         Some(self)
     }
 
+    #[cfg(target_os = "linux")]
     fn host_access(&self) -> Option<&dyn HostAccess> {
         Some(self)
     }
 }
 
 // SAFETY: an address is the host's own, in the window onto a file that nobody else can name (A1, A2).
+#[cfg(target_os = "linux")]
 unsafe impl HostAccess for SwapSpace {
-    fn pointer(&self, address: u64) -> NonNull<u8> {
+    fn pointer(&self, address: u64) -> std::ptr::NonNull<u8> {
         os::pointer(address)
     }
 }
@@ -306,7 +311,7 @@ unsafe impl HostAccess for SwapSpace {
 // disk is an error; the page cache keeps that coherent with the window.
 unsafe impl Copies for SwapSpace {
     unsafe fn fill(&self, _: RawStream, to: u64, byte: u8, size: u64) -> Result<(), Error> {
-        let piece = [byte; 32 << 10];
+        let piece = [byte; PIECE_BYTES];
         for done in (0..size).step_by(piece.len()) {
             let len = (size - done).min(piece.len() as u64) as usize;
             self.0
@@ -346,8 +351,13 @@ unsafe impl Copies for SwapSpace {
         Ok(self.0.disk.read_uninit(self.offset_of(from), out)?)
     }
 
-    unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, size: u64) -> Result<(), Error> {
-        // SAFETY: the source is readable through the window, and doesn't overlap the target.
-        unsafe { self.upload(stream, to, os::pointer(from).as_ptr(), size) }
+    unsafe fn copy(&self, _: RawStream, to: u64, from: u64, size: u64) -> Result<(), Error> {
+        let mut piece = [0; PIECE_BYTES];
+        for done in (0..size).step_by(PIECE_BYTES) {
+            let piece = &mut piece[..(size - done).min(PIECE_BYTES as u64) as usize];
+            self.0.disk.read(self.offset_of(from) + done, piece)?;
+            self.0.disk.write(self.offset_of(to) + done, piece)?;
+        }
+        Ok(())
     }
 }
