@@ -6,6 +6,7 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     struct Flags: u8 {
         const LONG_LIVED = 1;
+        const OWN_REGION = 2;
     }
 }
 
@@ -24,6 +25,7 @@ pub struct Request<'a> {
     tag: Option<&'a str>,
     timeline: Timeline,
     flags: Flags,
+    note: u32,
 }
 
 impl<'a> Request<'a> {
@@ -36,6 +38,7 @@ impl<'a> Request<'a> {
             tag: None,
             timeline: Timeline::DEFAULT,
             flags: Flags::empty(),
+            note: 0,
         }
     }
 
@@ -68,6 +71,22 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// Gives the block a region to itself, from its start. Once it is freed, the region is reused
+    /// only whole. A [`Heap`](crate::Heap) honours this, and other placements ignore it.
+    #[inline]
+    pub const fn own_region(self) -> Self {
+        self.note(self.note)
+    }
+
+    /// As [`Request::own_region`], and passes `note` to the backend's `acquire`. What it
+    /// means is the backend's affair. The region is reused only for the same note.
+    #[inline]
+    pub const fn note(mut self, note: u32) -> Self {
+        self.flags = self.flags.union(Flags::OWN_REGION);
+        self.note = note;
+        self
+    }
+
     /// The same request for another number of bytes.
     #[inline]
     pub const fn with_size(mut self, size: u64) -> Self {
@@ -84,6 +103,7 @@ impl<'a> Request<'a> {
             tag: self.tag,
             timeline: self.timeline,
             flags: self.flags,
+            note: self.note,
         }
     }
 
@@ -115,6 +135,22 @@ impl<'a> Request<'a> {
     #[inline]
     pub const fn is_long_lived(&self) -> bool {
         self.flags.contains(Flags::LONG_LIVED)
+    }
+
+    /// Whether the block is to have a region to itself.
+    #[inline]
+    pub const fn has_own_region(&self) -> bool {
+        self.flags.contains(Flags::OWN_REGION)
+    }
+
+    /// The note, if the block is to have a region to itself; 0 if none was given.
+    #[inline]
+    pub const fn noted(&self) -> Option<u32> {
+        if self.has_own_region() {
+            Some(self.note)
+        } else {
+            None
+        }
     }
 
     /// Checks the request, and gives its size rounded up to `granule`, a power of two.

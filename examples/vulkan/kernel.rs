@@ -1,8 +1,8 @@
 //! The compute shader in `mix.comp`, and how it is queued on a stream.
 
+use stowmem::vulkan::Vulkan;
+use stowmem::vulkan::ash::{util::read_spv, vk};
 use stowmem::{Stream, View, ViewMut};
-use stowmem_vulkan::Vulkan;
-use stowmem_vulkan::ash::{util::read_spv, vk};
 
 const COMPUTE: vk::ShaderStageFlags = vk::ShaderStageFlags::COMPUTE;
 const BYTES_PER_GROUP: u64 = 128 * 4;

@@ -5,8 +5,8 @@
 
 mod kernel;
 
+use stowmem::vulkan::Vulkan;
 use stowmem::{Device, MIB};
-use stowmem_vulkan::Vulkan;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 

@@ -87,6 +87,20 @@ impl DeviceBuilder {
         self
     }
 
+    /// The least size of the regions that smaller buffers share, on a backend with no pages. The
+    /// default is 2 MiB, and they grow with the heap. More costs memory, and saves driver calls.
+    pub fn region_bytes(mut self, bytes: u64) -> Self {
+        self.heap = self.heap.region_bytes(bytes);
+        self
+    }
+
+    /// Whether every buffer has [a region to itself](crate::Request::own_region), for an
+    /// interface whose buffers can't be parts of one another.
+    pub fn own_regions(mut self, yes: bool) -> Self {
+        self.heap = self.heap.own_regions(yes);
+        self
+    }
+
     /// Calls `handler` when a request has run out of all other ways to be served.
     /// If it returns true, having freed something, the request is tried again, at
     /// most [`Shortage::MAX_ATTEMPTS`] times.
@@ -110,25 +124,25 @@ impl DeviceBuilder {
 
     /// Lets spillable buffers move to a private scratch file in `dir`, when there is
     /// no room for them in host memory. It is made by [`DeviceBuilder::build`].
-    #[cfg(feature = "host")]
+    #[cfg(feature = "files")]
     pub fn spill_to_dir(mut self, dir: impl Into<std::path::PathBuf>) -> Self {
         let dir = dir.into();
         self.spill.file = Some(Box::new(|| {
-            Ok(Box::new(crate::host::SwapSpace::create(dir)?))
+            Ok(Box::new(stowmem_host::SwapSpace::create(dir)?))
         }));
         self
     }
 
     /// As [`DeviceBuilder::spill_to_dir`], with a space that you made, and may share between devices.
-    #[cfg(feature = "host")]
-    pub fn spill_to_space(mut self, space: crate::host::SwapSpace) -> Self {
+    #[cfg(feature = "files")]
+    pub fn spill_to_space(mut self, space: stowmem_host::SwapSpace) -> Self {
         self.spill.file = Some(Box::new(|| Ok(Box::new(space))));
         self
     }
 
     /// Bounds the bytes in the scratch file, under a budget named `file tier`. Each
     /// buffer's length is rounded up to 4 KiB.
-    #[cfg(feature = "host")]
+    #[cfg(feature = "files")]
     pub fn spill_file_limit(mut self, limit: impl Into<Limit>) -> Self {
         self.spill.file_limit = Some(limit.into());
         self

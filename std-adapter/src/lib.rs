@@ -40,6 +40,7 @@ pub use device::{
     Buffer, Device, Event, Plain, Request, Shortage, StatsScope, Stream, View, ViewMut,
 };
 mod work;
+pub use work::Array;
 
 mod sparse;
 pub use sparse::SparseBuffer;
@@ -76,9 +77,15 @@ pub use stowmem_cuda as cuda;
 /// The host backend and the swap file.
 #[cfg(feature = "host")]
 pub use stowmem_host as host;
+/// What spilling to files takes, with no host backend.
+#[cfg(feature = "files")]
+pub use stowmem_host::{SwapError, SwapErrorKind, SwapSpace, WeightFile};
 /// The simulated backend, for tests.
 #[cfg(feature = "sim")]
 pub use stowmem_sim as sim;
+/// The Vulkan backend.
+#[cfg(feature = "vulkan")]
+pub use stowmem_vulkan as vulkan;
 
 /// A named limit on bytes that threads and devices can share. Its methods are
 /// [the core's](stowmem_core::Budget).

@@ -25,6 +25,7 @@ mod memory;
 mod memory_types;
 mod open;
 mod pages;
+mod resources;
 mod stream;
 mod streams;
 mod timeline;
@@ -36,6 +37,7 @@ pub use backend::Vulkan;
 pub use context::Handles;
 pub use memory_types::Use;
 pub use open::VulkanBuilder;
+pub use resources::Needs;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

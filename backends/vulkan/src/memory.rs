@@ -3,6 +3,7 @@
 use crate::addresses::{Addresses, Backing, LARGEST_SPAN, Mapping, Span};
 use crate::allocation::{Allocator, refuse_over};
 use crate::memory_types::{Use, choose};
+use crate::resources::{Notes, OwnMemory};
 use ash::vk;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub(crate) struct Memory {
     pub addresses: Arc<Addresses>,
     pub memory_type: u32,
     pub capacity_bytes: u64,
+    pub notes: Notes,
     is_mapped: bool,
     /// The bytes in regions and chunks. Relaxed: it orders nothing.
     held_bytes: AtomicU64,
@@ -41,6 +43,7 @@ impl Memory {
             addresses: addresses.clone(),
             memory_type,
             capacity_bytes: capacity.map_or(heap_bytes, |bytes| bytes.min(heap_bytes)),
+            notes: Notes::default(),
             is_mapped: purpose != Use::Device,
             held_bytes: AtomicU64::new(0),
         })
@@ -118,6 +121,29 @@ impl Memory {
         })
     }
 
+    /// Makes a span for one resource of the user's. Dedicated memory is exactly its size, and can hold no buffer of ours.
+    fn own_span(&self, size: u64, own: OwnMemory) -> Result<u64, Error> {
+        if size != own.size.next_multiple_of(GRANULE) {
+            return Err(Error::InvalidArgument("the size is not the resource's"));
+        }
+        let dedicated = (own.dedicated_to).map(|(image, buffer)| {
+            vk::MemoryDedicatedAllocateInfo::default()
+                .image(image)
+                .buffer(buffer)
+        });
+        let bytes = if dedicated.is_some() { own.size } else { size };
+        let allocation = self.allocator.allocate(own.memory_type, bytes, dedicated)?;
+        self.addresses.insert(Span {
+            size,
+            buffer: None,
+            device_address: None,
+            backing: Backing::Whole {
+                allocation,
+                mapping: None,
+            },
+        })
+    }
+
     fn aligned_span(&self, size: u64, align: u64) -> Result<u64, Error> {
         let start = self.span(size)?;
         if start.is_multiple_of(align) {
@@ -160,8 +186,15 @@ unsafe impl Backend for Memory {
         if align > LARGEST_SPAN {
             return Err(Error::BadAlignment { align });
         }
-        let size = size.max(self.least_region());
-        let address = self.charged(size, || self.aligned_span(size, align))?;
+        let size = if request.has_own_region() {
+            size
+        } else {
+            size.max(self.least_region())
+        };
+        let address = self.charged(size, || match request.noted() {
+            None | Some(0) => self.aligned_span(size, align),
+            Some(note) => self.notes.with(note, |own| self.own_span(size, own)),
+        })?;
         Ok(Region::new(address, size))
     }
 

@@ -7,8 +7,8 @@ use stowmem::{
     cuda::Cuda,
     host::Host,
     sim::{Call, Sim},
+    vulkan::Vulkan,
 };
-use stowmem_vulkan::Vulkan;
 
 /// At most a quarter is lost to rounding.
 const CLASSES_PER_DOUBLING: u32 = 4;

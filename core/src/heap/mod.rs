@@ -15,6 +15,7 @@ mod chunks;
 mod layout;
 mod links;
 mod node;
+mod own_regions;
 mod paging;
 mod policy;
 mod reshape;
@@ -193,6 +194,7 @@ impl<S: Storage> Place for Heap<S> {
     fn take(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Option<Block> {
         let (zone, timeline) = (self.zone_for(request, size), request.timeline());
         if request.alignment() > self.layout.granule()
+            || request.has_own_region()
             || (self.fine_bytes > 0 && !self.prepare_hole(zone, timeline, size))
         {
             return None;

@@ -15,6 +15,8 @@ pub(super) enum Zone {
     Main = 0,
     Small = 1,
     LongLived = 2,
+    /// Regions that hold one block each, and lend to no other zone.
+    Own = 3,
 }
 
 /// A node's state in bits 0 and 1, and its zone in bits 2 and 3. The rest is a
@@ -84,7 +86,8 @@ impl Word {
         match (self.0 & Self::ZONE) >> 2 {
             0 => Zone::Main,
             1 => Zone::Small,
-            _ => Zone::LongLived,
+            2 => Zone::LongLived,
+            _ => Zone::Own,
         }
     }
 

@@ -7,6 +7,8 @@ use crate::{GIB, MIB};
 /// The settings that a heap's user can change.
 #[derive(Clone, Copy)]
 pub(super) struct Policy {
+    /// Whether every block has a region to itself.
+    pub own_regions: bool,
     /// Blocks under this size are kept apart, since one of them would keep a large chunk from moving.
     pub small_below: u64,
     /// The size of the segments that smaller blocks share, on a backend with no pages.
@@ -19,6 +21,7 @@ pub(super) struct Policy {
 
 impl Policy {
     pub const DEFAULT: Self = Self {
+        own_regions: false,
         small_below: MIB / 2,
         segment_bytes: 2 * MIB,
         slack_percent: 8,
@@ -29,6 +32,10 @@ impl Policy {
     /// enough alone, and of the largest of the rest. They bound its time.
     pub const LARGE_SEEDS: usize = 8;
     pub const SMALL_SEEDS: usize = 24;
+    /// How many idle regions of each timeline are looked at for a block that needs its own.
+    pub const OWN_REGION_SEEDS: usize = 32;
+    /// Such a region may be larger than the block by this share of it, as a divisor.
+    pub const OWN_REGION_WASTE_SHARE: u64 = 4;
     /// How many nodes are made at a time, so that a growing heap seldom leaves the fast path for one.
     pub const NODES_PER_RESTOCK: usize = 16;
 

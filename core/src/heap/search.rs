@@ -196,7 +196,7 @@ impl<S: Storage> Layout<S> {
     }
 
     /// Offers the window at the first aligned address from `from`, which is in node `first`.
-    fn try_from(
+    pub fn try_from(
         &self,
         mut first: Id,
         from: u64,
@@ -213,7 +213,8 @@ impl<S: Storage> Layout<S> {
         };
         let (mut missing_bytes, mut waits) = (0, false);
         for node in self.from(first) {
-            if !node.word.is_vacant() {
+            if !node.word.is_vacant() || (node.word.zone() == Zone::Own) != (want.zone == Zone::Own)
+            {
                 return;
             }
             if node.end() <= start {

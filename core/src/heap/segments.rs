@@ -47,9 +47,7 @@ impl<A: HeapAccess> SlowPath<A> {
         let least = self.heap().policy.segment_bytes;
         let shared = match want.zone {
             Zone::Small => least,
-            Zone::Main | Zone::LongLived => {
-                least.max(self.supply().held_bytes() / Policy::SEGMENTS_PER_HEAP)
-            }
+            _ => least.max(self.supply().held_bytes() / Policy::SEGMENTS_PER_HEAP),
         };
         let granularity = self.supply().backend().granule().max(1);
         let affordable = shared.min(self.spare_bytes()) / granularity * granularity;
@@ -115,7 +113,7 @@ impl<A: HeapAccess> SlowPath<A> {
 impl<S: Storage> super::Heap<S> {
     /// Lists a region as one free node, at `index` or else last, and gives its sentinel.
     /// There must be room for the range, and two unused nodes.
-    fn list_segment(&mut self, index: usize, region: Region, word: Word) -> Id {
+    pub(super) fn list_segment(&mut self, index: usize, region: Region, word: Word) -> Id {
         let usable = region.size.min(u64::MAX - region.address) & !(self.layout.granule() - 1);
         let sentinel = self.layout.add_range(region.address, usable, word);
         let segment = Some(region);

@@ -27,6 +27,9 @@ impl<A: HeapAccess> SlowPath<A> {
     pub fn alloc(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Result<Block, Error> {
         let heap = self.heap_mut();
         heap.layout.open(request.timeline())?;
+        if request.has_own_region() || heap.policy.own_regions {
+            return self.alloc_own(request, size, tag);
+        }
         if heap.layout.restock()
             && let Some(block) = crate::placement::Place::take(heap, request, size, tag)
         {
@@ -172,7 +175,7 @@ impl<A: HeapAccess> SlowPath<A> {
     }
 
     /// Restates a refusal of some piece of memory as one of the request.
-    fn explain(&self, error: Error, want: &Want) -> Error {
+    pub(super) fn explain(&self, error: Error, want: &Want) -> Error {
         let layout = &self.heap().layout;
         match error {
             Error::DeviceFull { free_bytes, .. } => layout.shortage(want, free_bytes),

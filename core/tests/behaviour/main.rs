@@ -14,6 +14,7 @@ mod fitting;
 mod heap_shapes;
 mod lending;
 mod locked;
+mod own_regions;
 mod paged;
 mod paging;
 mod placements;

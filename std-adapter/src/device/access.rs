@@ -57,8 +57,7 @@ impl Stream {
         let mut to = to.into();
         self.require_same_device(&to.tracker.home)?;
         let Ok(copies) = self.copies() else {
-            to.into_mut_slice().map_err(for_want_of_copies)?.fill(byte);
-            return Ok(());
+            return (to.write_on_host(|bytes| bytes.fill(byte))).map_err(for_want_of_copies);
         };
         let address = self.writes(&mut to)?;
         if to.is_empty() {

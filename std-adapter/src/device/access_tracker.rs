@@ -19,6 +19,7 @@ pub(crate) struct AccessTracker {
     readers: Mutex<Vec<Reader>>,
 }
 
+#[derive(Clone)]
 struct Reader {
     stream: Stream,
     ordered: bool,
@@ -70,6 +71,22 @@ impl AccessTracker {
         if self.writer.is_some() || *stream != self.home {
             self.note(stream, |reader| reader.recorded = true);
         }
+    }
+
+    /// The same uses, for a part of the memory that is tracked apart from now on.
+    pub fn fork(&self) -> Self {
+        Self {
+            home: self.home.clone(),
+            writer: self.writer.clone(),
+            readers: Mutex::new(self.readers.lock().clone()),
+        }
+    }
+
+    /// Notes the uses of a part of the memory that was tracked apart.
+    pub fn absorb(&self, part: &Self) {
+        let readers = part.readers.lock().clone();
+        let streams = readers.iter().map(|it| &it.stream).chain([part.writer()]);
+        streams.for_each(|stream| self.record(stream));
     }
 
     fn note(&self, stream: &Stream, change: impl FnOnce(&mut Reader)) {

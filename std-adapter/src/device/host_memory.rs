@@ -2,7 +2,7 @@
 
 use super::{AccessTracker, DeviceState, Span};
 use crate::sys::AnyBackend;
-use crate::{Backend, Budget, Device, Error, Limit, View, ViewMut};
+use crate::{Backend, Budget, Device, Error, Limit, Stream, View, ViewMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use stowmem_core::backend::{HostAccess, Region};
@@ -27,11 +27,24 @@ plain!(half::f16 half::bf16);
 // SAFETY: an array adds no padding to its elements.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
-/// The host's pointer to `span`, if it holds whole, aligned values of `T`.
+/// The host's pointer to `span`, if it holds whole, aligned values of `T` and is coherent.
 pub(crate) fn pointer_to<T: Plain>(
     tracker: &AccessTracker,
     span: Span,
 ) -> Result<NonNull<[T]>, Error> {
+    let (values, access) = host_side(tracker, span)?;
+    let why = "lasting access to memory that is not coherent: use upload, download or as_slice";
+    access
+        .is_coherent()
+        .then_some(values)
+        .ok_or(Error::Unsupported(why))
+}
+
+/// As [`pointer_to`], for a caller who flushes and invalidates.
+fn host_side<T: Plain>(
+    tracker: &AccessTracker,
+    span: Span,
+) -> Result<(NonNull<[T]>, &dyn HostAccess), Error> {
     tracker.refuse_temporary()?;
     let access = tracker.home.backend().host_access();
     let access = access.ok_or(Error::Unsupported("access from the host"))?;
@@ -53,7 +66,10 @@ pub(crate) fn pointer_to<T: Plain>(
         let why = "the address is not aligned for that type";
         return Err(Error::InvalidArgument(why));
     }
-    Ok(NonNull::slice_from_raw_parts(first, bytes / size_of::<T>()))
+    Ok((
+        NonNull::slice_from_raw_parts(first, bytes / size_of::<T>()),
+        access,
+    ))
 }
 
 impl<'a> View<'a> {
@@ -63,8 +79,12 @@ impl<'a> View<'a> {
     /// [`Error::Unsupported`] unless the host can touch this memory, and
     /// [`Error::InvalidArgument`] unless it holds whole, aligned values.
     pub fn as_slice<T: Plain>(self) -> Result<&'a [T], Error> {
-        let values = pointer_to(self.tracker, self.span)?;
+        let (values, access) = host_side(self.tracker, self.span)?;
         self.tracker.wait_for_writes()?;
+        if !self.is_empty() {
+            // SAFETY: the memory is live, and the host flushes whatever it writes at once.
+            unsafe { access.invalidate(self.address(), self.len()) }?;
+        }
         // SAFETY: the memory is live and initialised, and any bytes are a `T`. Its
         // writes have ended, and the borrow keeps more from being queued.
         Ok(unsafe { values.as_ref() })
@@ -75,13 +95,37 @@ impl<'a> ViewMut<'a> {
     /// The contents, once all queued work on them has ended.
     ///
     /// # Errors
-    /// As [`View::as_slice`].
+    /// As [`View::as_slice`]. Memory that is not coherent is refused, since nothing would flush it.
     pub fn into_mut_slice<T: Plain>(self) -> Result<&'a mut [T], Error> {
         let mut values = pointer_to(self.tracker, self.span)?;
         self.tracker.wait_for_all()?;
         // SAFETY: the memory is live and initialised, and any bytes are a `T`. Its
         // work has ended, and the exclusive borrow keeps more from being queued.
         Ok(unsafe { values.as_mut() })
+    }
+
+    /// Has `write` change the bytes once all queued work on them has ended, coherent or not.
+    pub(crate) fn write_on_host(self, write: impl FnOnce(&mut [u8])) -> Result<(), Error> {
+        host_side::<u8>(self.tracker, self.span)?;
+        self.tracker.wait_for_all()?;
+        let (mut bytes, access) = host_side(self.tracker, self.span)?;
+        if self.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: as for a slice. What shares its granules has the same tracker, and so is idle
+        // too. Their bytes are flushed as well, which is why they are made fresh first.
+        unsafe {
+            access.invalidate(self.address(), self.len())?;
+            write(bytes.as_mut());
+            access.flush(self.address(), self.len())
+        }
+    }
+}
+
+impl Stream {
+    /// Whether the host can keep pointers to this device's memory.
+    pub(crate) fn has_coherent_memory(&self) -> bool {
+        (self.backend().host_access()).is_some_and(|access| access.is_coherent())
     }
 }
 

@@ -74,6 +74,22 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// Gives the buffer a region of the backend's to itself, from its start. Once it is freed, the
+    /// region is reused only whole. A stack, a class pool or a graph's capture ignores this.
+    #[inline]
+    pub const fn own_region(mut self) -> Self {
+        self.block = self.block.own_region();
+        self
+    }
+
+    /// As [`Request::own_region`], and passes `note` to the backend's `acquire`. What it
+    /// means is the backend's affair. The region is reused only for the same note.
+    #[inline]
+    pub const fn note(mut self, note: u32) -> Self {
+        self.block = self.block.note(note);
+        self
+    }
+
     /// Fills the buffer with zeros, in stream order. Otherwise it may hold old data.
     #[inline]
     pub const fn zeroed(mut self) -> Self {
@@ -122,6 +138,7 @@ impl<'a> Request<'a> {
             && align <= crate::pool::GRANULE
             && self.block.tag_name().is_none()
             && !self.block.is_long_lived()
+            && !self.block.has_own_region()
     }
 
     /// Whether it needs a block and nothing else.
@@ -141,6 +158,7 @@ pub(crate) struct OwnedRequest {
 impl OwnedRequest {
     pub fn new(request: &Request<'_>) -> Result<Self, Error> {
         let plain = Request::new(request.len()).align(request.block.alignment());
+        let plain = request.block.noted().map_or(plain, |note| plain.note(note));
         let plain = plain.with_flags(request.flags);
         Ok(Self {
             plain: if request.block.is_long_lived() {
@@ -170,5 +188,15 @@ impl From<u64> for Request<'_> {
     #[inline]
     fn from(len: u64) -> Self {
         Self::new(len)
+    }
+}
+
+/// For a request that a backend made, such as for a Vulkan image. Its timeline is ignored.
+impl<'a> From<stowmem_core::Request<'a>> for Request<'a> {
+    fn from(block: stowmem_core::Request<'a>) -> Self {
+        Self {
+            block,
+            ..Self::new(0)
+        }
     }
 }

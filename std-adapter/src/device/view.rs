@@ -3,6 +3,7 @@
 use super::AccessTracker;
 use crate::{Buffer, Error};
 use std::ops::{Bound, RangeBounds};
+use stowmem_core::backend::Region;
 
 /// A range of device memory to read. `&Buffer` converts to one.
 #[derive(Clone, Copy)]
@@ -49,7 +50,12 @@ impl Span {
 }
 
 impl Buffer {
-    fn span(&self) -> Span {
+    /// As [`View::region`].
+    pub fn region(&self) -> Option<(Region, u64)> {
+        View::from(self).region()
+    }
+
+    pub(crate) fn span(&self) -> Span {
         Span::new(self.address(), self.len())
     }
 }
@@ -66,6 +72,16 @@ impl<'a> View<'a> {
     /// [`Error::OutOfBounds`].
     pub fn view(self, range: impl RangeBounds<u64>) -> Result<Self, Error> {
         Ok(Self::new(self.tracker, self.span.narrow(range)?))
+    }
+
+    /// The backend's region that it lies in, and its offset there: for a backend that names memory
+    /// by a handle, which it keeps in the region's token. `None` if it is empty, or lies in pages.
+    ///
+    /// It searches the device's regions under its lock, so ask once for each buffer.
+    pub fn region(self) -> Option<(Region, u64)> {
+        let address = (!self.is_empty()).then_some(self.address())?;
+        let region = (self.tracker.home.pool()).with_pool(|pool| pool.region_of(address))?;
+        Some((region, address - region.address))
     }
 }
 

@@ -64,7 +64,9 @@ impl HostAllocator {
     /// [`Error::Unsupported`] unless the host can touch the device's memory.
     pub fn new(device: &Device) -> Result<Self, Error> {
         let stream = device.default_stream().clone();
-        (stream.backend().host_access()).ok_or(Error::Unsupported("access from the host"))?;
+        if !stream.has_coherent_memory() {
+            return Err(Error::Unsupported("access from the host"));
+        }
         Ok(Self {
             shared: Arc::new(Shared {
                 stream,

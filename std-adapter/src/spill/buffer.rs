@@ -78,10 +78,10 @@ impl Stream {
     ///
     /// # Errors
     /// As [`Stream::spillable_zeros`].
-    #[cfg(feature = "host")]
+    #[cfg(feature = "files")]
     pub fn spillable_from(
         &self,
-        weights: crate::host::WeightFile,
+        weights: stowmem_host::WeightFile,
         like: Request<'_>,
     ) -> Result<Spillable, Error> {
         let request = like.with_len(weights.len());

@@ -2,9 +2,9 @@
 
 use super::file_io::{Slot, Source, Space};
 use crate::Error;
-use crate::host::{Checksum, Extent, SwapError, SwapErrorKind, SwapSpace, WeightFile};
 use std::collections::BTreeMap;
 use stowmem_core::internal::spill_full;
+use stowmem_host::{Checksum, Extent, SwapError, SwapErrorKind, SwapSpace, WeightFile};
 
 impl Source for WeightFile {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {

@@ -89,7 +89,7 @@ pub(super) fn load(
     mut to: ViewMut<'_>,
 ) -> Result<(), Error> {
     let len = to.len();
-    if to.tracker.home.backend().host_access().is_some() {
+    if to.tracker.home.has_coherent_memory() {
         let bytes = to.into_mut_slice::<u8>()?.chunks_mut(PIECE_BYTES as usize);
         return (pieces(len).zip(bytes)).try_for_each(|(piece, out)| from.read(piece.start, out));
     }

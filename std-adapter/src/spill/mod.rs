@@ -16,7 +16,7 @@ mod buffer;
 mod copy_streams;
 mod entry;
 mod evict;
-#[cfg(feature = "host")]
+#[cfg(feature = "files")]
 mod file;
 mod file_frees;
 mod file_io;

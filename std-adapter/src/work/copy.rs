@@ -1,16 +1,10 @@
 //! Copies. Each is ordered after conflicting work on other streams.
 
 use crate::device::{AccessTracker, Span, for_want_of_copies, pointer_to};
-use crate::sys::refuse_in_task;
-use crate::timeline::Fence;
-use crate::{Error, MIB, Plain, Stream, View, ViewMut};
-use std::mem::ManuallyDrop;
+use crate::{Error, Stream, View, ViewMut};
 use std::ops::RangeBounds;
 
-/// The most that a blocking copy moves at a time.
-const STAGING_BYTES: usize = 8 * MIB as usize;
-
-fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
+pub(super) fn same_length(to_bytes: u64, from_bytes: u64) -> Result<(), Error> {
     let mismatch = Error::LengthMismatch {
         to_bytes,
         from_bytes,
@@ -35,9 +29,7 @@ impl Stream {
         let (near_to, near_from) = (self.reaches(to.tracker), self.reaches(from.tracker));
         let Ok(copies) = self.copies() else {
             let from = from.as_slice::<u8>().map_err(for_want_of_copies)?;
-            let to = to.into_mut_slice().map_err(for_want_of_copies)?;
-            to.copy_from_slice(from);
-            return Ok(());
+            return (to.write_on_host(|to| to.copy_from_slice(from))).map_err(for_want_of_copies);
         };
         let on_host =
             |tracker: &AccessTracker, span: Span, near: bool| match pointer_to::<u8>(tracker, span)
@@ -83,9 +75,9 @@ impl Stream {
             return Err(Error::InvalidArgument("the two ranges of a copy overlap"));
         }
         let Ok(copies) = self.copies() else {
-            let bytes = memory.into_mut_slice::<u8>().map_err(for_want_of_copies)?;
-            bytes.copy_within(from as usize..(from + len) as usize, to as usize);
-            return Ok(());
+            let from = from as usize..(from + len) as usize;
+            let copied = memory.write_on_host(|bytes| bytes.copy_within(from, to as usize));
+            return copied.map_err(for_want_of_copies);
         };
         let address = self.writes(&mut memory)?;
         if len == 0 {
@@ -93,90 +85,6 @@ impl Stream {
         }
         // SAFETY: both ranges are this device's, live and apart, and their uses are ordered and outlived.
         unsafe { copies.copy(self.raw(), address + to, address + from, len) }
-    }
-
-    /// Copies `from` to the device after this stream's queued work, and blocks until it is there.
-    ///
-    /// # Errors
-    /// [`Error::LengthMismatch`], [`Error::ForeignHandle`] for another device's
-    /// memory, or the backend's.
-    pub fn upload<'a, T: Plain>(
-        &self,
-        to: impl Into<ViewMut<'a>>,
-        from: &[T],
-    ) -> Result<(), Error> {
-        let mut to = to.into();
-        // SAFETY: plain data has no padding, so all its bytes are initialised.
-        let from =
-            unsafe { std::slice::from_raw_parts(from.as_ptr().cast::<u8>(), size_of_val(from)) };
-        same_length(to.len(), from.len() as u64)?;
-        self.require_same_device(&to.tracker.home)?;
-        self.enter()?;
-        let mut address = self.writes(&mut to)?;
-        if self.backend().host_access().is_some() {
-            return to.into_mut_slice().map(|bytes| bytes.copy_from_slice(from));
-        }
-        for piece in from.chunks(STAGING_BYTES) {
-            let len = piece.len() as u64;
-            // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
-            self.staged(piece.to_vec(), |staging| unsafe {
-                self.copies()?.upload(self.raw(), address, staging, len)
-            })?;
-            address += len;
-        }
-        Ok(())
-    }
-
-    /// Copies from the device into `to` after this stream's queued work, and blocks until it is there.
-    ///
-    /// # Errors
-    /// As [`Stream::upload`].
-    pub fn download<'a, T: Plain>(
-        &self,
-        to: &mut [T],
-        from: impl Into<View<'a>>,
-    ) -> Result<(), Error> {
-        let from = from.into();
-        // SAFETY: plain data has no padding, and any bytes written to it make valid values.
-        let to = unsafe {
-            std::slice::from_raw_parts_mut(to.as_mut_ptr().cast::<u8>(), size_of_val(to))
-        };
-        same_length(to.len() as u64, from.len())?;
-        self.require_same_device(&from.tracker.home)?;
-        self.enter()?;
-        let mut address = self.reads(from)?;
-        if self.backend().host_access().is_some() {
-            self.wait_until_idle()?;
-            return from.as_slice().map(|bytes| to.copy_from_slice(bytes));
-        }
-        for piece in to.chunks_mut(STAGING_BYTES) {
-            let len = piece.len() as u64;
-            // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
-            let download =
-                |staging| unsafe { self.copies()?.download(self.raw(), staging, address, len) };
-            piece.copy_from_slice(&self.staged(vec![0; piece.len()], download)?);
-            address += len;
-        }
-        Ok(())
-    }
-
-    /// Has `copy` queue a copy to or from `staging`, and waits for it. If that wait fails
-    /// the copy may yet run, which is why it never touches the caller's own memory.
-    fn staged(
-        &self,
-        mut staging: Vec<u8>,
-        copy: impl FnOnce(*mut u8) -> Result<(), Error>,
-    ) -> Result<Vec<u8>, Error> {
-        // Nothing is queued that could not be waited for.
-        refuse_in_task()?;
-        self.enter_uncaptured()?;
-        copy(staging.as_mut_ptr())?;
-        let staging = ManuallyDrop::new(staging);
-        if let Err(error) = self.wait_until_idle() {
-            (self.pool()).keep_staging(staging, Fence::now(self.timeline()));
-            return Err(error);
-        }
-        Ok(ManuallyDrop::into_inner(staging))
     }
 
     /// Whether this stream's device-to-device copies reach the memory.

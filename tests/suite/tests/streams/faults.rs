@@ -114,17 +114,27 @@ fn a_handler_may_wait_for_a_thread_that_allocates_and_is_asked_a_bounded_number_
 
 #[test]
 fn a_copy_whose_wait_fails_keeps_its_staging_until_it_has_run() {
-    on_sim(4 * MIB, |sim, device, a, _| {
+    // The staging is host memory of the backend's if there is room, or else a vector.
+    for (host_bytes, in_vectors, in_host_memory) in [(8 * MIB, 0, 2 * MIB), (0, 2 * MIB, 0)] {
+        let sim = Sim::builder().host_capacity(host_bytes).build().unwrap();
+        let device = Device::new(sim.clone()).unwrap();
+        let ([a], host) = (streams_of(&device), device.host_memory().unwrap());
         let (mut buffer, mut bytes) = (a.alloc(MIB).unwrap(), vec![7_u8; MIB as usize]);
         let before = device.stats().bookkeeping_bytes;
+        let kept = || {
+            let in_vectors = device.stats().bookkeeping_bytes - before;
+            (in_vectors, host.stats().waiting_bytes)
+        };
         sim.inject(Fault::nth(0).of(Call::SyncStream).from_then_on());
         a.upload(&mut buffer, &bytes).unwrap_err();
         a.download(&mut bytes, &buffer).unwrap_err();
         sim.clear_faults();
-        assert_eq!(device.stats().bookkeeping_bytes, before + 2 * MIB);
+        assert_eq!(kept(), (in_vectors, in_host_memory));
         assert_eq!(ends(&a, &buffer), [7; 2]);
-        assert_eq!(device.stats().bookkeeping_bytes, before);
-    });
+        assert_eq!(kept(), (0, 0));
+        drop((buffer, a, host));
+        finish(&sim, device);
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@
     reason = "every block passes a handle or address that the simulator or stand-in checks"
 )]
 
+mod arrays;
 mod copying;
 mod faults;
 mod lifetimes;

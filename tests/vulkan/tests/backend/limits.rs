@@ -144,3 +144,37 @@ fn budgets_and_recording_work_unchanged() {
         assert!(std::fs::read_to_string(log).unwrap().contains(&row));
     });
 }
+
+#[test]
+fn a_device_invalidates_before_the_host_reads_and_flushes_after_it_writes() {
+    on_pretended_device(|rig| {
+        let builder = Device::builder(rig.join(Vulkan::builder()).for_use(Use::Download));
+        let device = builder
+            .limit(2 * MIB)
+            .spill_to_dir(std::env::temp_dir())
+            .build()
+            .unwrap();
+        let stream = device.default_stream();
+        let counts = || driver(|it| (it.invalidated.len(), it.flushed.len()));
+        let mut array = stream.alloc_array::<u8>(512).unwrap();
+        stream.fill(&mut array, 1).unwrap();
+        assert_eq!(
+            (array.as_slice().unwrap(), counts()),
+            (&[1; 512][..], (1, 0))
+        );
+        stream.upload(&mut array, &[2u8; 512]).unwrap();
+        assert_eq!(counts(), (2, 1));
+        assert!(matches!(array.as_mut_slice(), Err(Error::Unsupported(_))));
+        assert!(array.split_off(255).is_err() && array.split_off(256).is_ok());
+        drop(array);
+
+        let spilled = stream.alloc_spillable(2 * MIB).unwrap();
+        stream
+            .fill(&mut spilled.pin_mut(stream).unwrap(), 3)
+            .unwrap();
+        drop(stream.alloc(Request::new(2 * MIB).zeroed()).unwrap());
+        assert!(
+            spilled.pin(stream).unwrap().as_slice::<u8>().unwrap() == vec![3; 2 * MIB as usize]
+        );
+    });
+}

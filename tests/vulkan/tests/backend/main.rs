@@ -4,3 +4,4 @@ mod contract;
 mod handles;
 mod limits;
 mod pretend;
+mod resources;

@@ -8,6 +8,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use stowmem_vulkan::Handles;
 use stowmem_vulkan_tests::{Rig, on_device};
 
+/// Its `bufferImageGranularity`: the largest that Vulkan allows.
+pub const IMAGE_PAGE: u64 = 128 << 10;
+
 /// What the driver pretends, and what it has seen.
 #[derive(Default)]
 pub struct Driver {
@@ -17,6 +20,9 @@ pub struct Driver {
     pub budget_bytes: Option<u64>,
     /// The size of each allocation so far. None is taken off the budget's usage when it is freed.
     pub allocations: Vec<u64>,
+    /// Whether it asks for dedicated memory for images, and how many times it was given that.
+    pub wants_dedicated: bool,
+    pub dedicated: usize,
     /// The offset and size of each range.
     pub flushed: Vec<(u64, u64)>,
     pub invalidated: Vec<(u64, u64)>,
@@ -49,6 +55,7 @@ pub fn on_pretended_device(test: impl FnOnce(&Rig)) {
         } = &mut rig.handles;
         let (mut first, mut second) = (instance.fp_v1_0().clone(), instance.fp_v1_1().clone());
         first.get_physical_device_memory_properties = memory_types;
+        second.get_physical_device_properties2 = properties;
         second.get_physical_device_memory_properties2 = budget;
         *instance = ash::Instance::from_parts_1_3(
             instance.handle(),
@@ -69,6 +76,10 @@ pub fn on_pretended_device(test: impl FnOnce(&Rig)) {
             device.fp_v1_2().clone(),
             device.fp_v1_3().clone(),
         );
+        let second = ash::DeviceFnV1_1 {
+            get_image_memory_requirements2,
+            ..second
+        };
         *device = ash::Device::from_parts_1_3(device.handle(), calls, second, third, fourth);
         test(rig);
     });
@@ -91,6 +102,32 @@ unsafe extern "system" fn memory_types(
         .memory_types(&[Flags::HOST_COHERENT, Flags::HOST_CACHED].map(kind));
     // SAFETY: as above.
     unsafe { out.write(phone) };
+}
+
+unsafe extern "system" fn properties(
+    physical: vk::PhysicalDevice,
+    out: *mut vk::PhysicalDeviceProperties2<'_>,
+) {
+    // SAFETY: as above.
+    real(|it| unsafe {
+        it.instance
+            .get_physical_device_properties2(physical, &mut *out);
+        (*out).properties.limits.buffer_image_granularity = IMAGE_PAGE;
+    });
+}
+
+unsafe extern "system" fn get_image_memory_requirements2(
+    _: vk::Device,
+    info: *const vk::ImageMemoryRequirementsInfo2<'_>,
+    out: *mut vk::MemoryRequirements2<'_>,
+) {
+    // SAFETY: as above, and the backend always asks about dedicated memory.
+    unsafe {
+        real(|it| it.device.get_image_memory_requirements2(&*info, &mut *out));
+        (*out).memory_requirements.memory_type_bits = 0b11;
+        let dedication = &mut *(*out).p_next.cast::<vk::MemoryDedicatedRequirements<'_>>();
+        dedication.prefers_dedicated_allocation |= driver(|it| u32::from(it.wants_dedicated));
+    }
 }
 
 unsafe extern "system" fn budget(
@@ -137,6 +174,13 @@ unsafe extern "system" fn allocate_memory(
         driver.failure.unwrap_or_else(|| unsafe {
             let info = (*info).memory_type_index(driver.real_type);
             driver.allocations.push(info.allocation_size);
+            let chain = std::iter::successors(
+                info.p_next.cast::<vk::BaseInStructure<'_>>().as_ref(),
+                |it| it.p_next.as_ref(),
+            );
+            driver.dedicated += chain
+                .filter(|it| it.s_type == vk::StructureType::MEMORY_DEDICATED_ALLOCATE_INFO)
+                .count();
             real(|it| (it.device.fp_v1_0().allocate_memory)(device, &info, callbacks, out))
         })
     })
