@@ -71,6 +71,9 @@
 // pointers and `stowmem_device_sleep`. It needs a backend with pages.
 #define STOWMEM_REQUEST_KEEP_ADDRESS 8
 
+// In a problem's flags: stop at the first plan that fits, rather than look for the smallest.
+#define STOWMEM_PLAN_ANY_THAT_FITS 1
+
 // Evict it by when it is expected to be pinned next: the default.
 #define STOWMEM_EVICT_NORMAL 0
 
@@ -352,6 +355,108 @@ typedef struct stowmem_device_options {
   // For `STOWMEM_BACKEND_CUSTOM`. If the device fails to open, `destroy` is not called.
   const struct stowmem_backend *custom;
 } stowmem_device_options;
+
+// A time during a buffer's life when others may have its memory. It never grows.
+typedef struct stowmem_plan_gap {
+  // The first idle moment.
+  int64_t lower;
+  // The first moment after the gap.
+  int64_t upper;
+  // The first byte of a window of the buffer that stays in use.
+  uint64_t kept_start;
+  // The byte after that window.
+  uint64_t kept_end;
+} stowmem_plan_gap;
+
+// A buffer to be planned. Its id is its index among the others. It never grows.
+typedef struct stowmem_plan_buffer {
+  // Its length.
+  uint64_t bytes;
+  // The first moment at which it is live, in any unit.
+  int64_t lower;
+  // The first moment at which it no longer is.
+  int64_t upper;
+  // Its offset is a multiple of this. By default 1.
+  uint64_t alignment;
+  // How often it is read or written. The most used get the first banks. By default 1.
+  uint64_t uses;
+  // Bit `n` is set if it may be in bank `n`. By default it may be in any.
+  uint32_t banks;
+  // Nonzero if it must be at `offset`.
+  uint32_t is_fixed;
+  // See `is_fixed`.
+  uint64_t offset;
+  // When it is idle, in order of time.
+  const struct stowmem_plan_gap *gaps;
+  // How many `gaps` there are.
+  size_t gap_count;
+} stowmem_plan_buffer;
+
+// Hears how planning is going, about once a millisecond. `arena_bytes` is the size of the best plan
+// so far, or `STOWMEM_UNLIMITED`. Return nonzero to stop with that plan.
+typedef int32_t (*stowmem_plan_progress)(void *user,
+                                         uint64_t steps,
+                                         uint64_t arena_bytes,
+                                         uint64_t lower_bound);
+
+// What to plan, and how hard to try.
+typedef struct stowmem_plan_problem {
+  // `sizeof` this struct.
+  size_t size;
+  // The buffers.
+  const struct stowmem_plan_buffer *buffers;
+  // How many `buffers` there are.
+  size_t buffer_count;
+  // The bytes of each bank, the preferred first.
+  const uint64_t *capacities;
+  // How many `capacities` there are, up to 32. By default there is one bank, of any size.
+  size_t bank_count;
+  // `STOWMEM_PLAN_ANY_THAT_FITS`, or 0.
+  uint64_t flags;
+  // Limits the work, and gives the same plan on every machine. By default a few seconds'
+  // worth, or no limit if there is a timeout. One quick pass is always made.
+  uint64_t steps;
+  // Stops with the best plan so far after this long. By default never.
+  uint64_t timeout_ms;
+  // Called on the planning thread, if it is not null.
+  stowmem_plan_progress progress;
+  // Passed to `progress`.
+  void *user;
+} stowmem_plan_problem;
+
+// Where a plan puts one buffer. It never grows.
+typedef struct stowmem_plan_slot {
+  // Its first byte, from the bank's start.
+  uint64_t offset;
+  // Which bank; 0 if there is only one.
+  uint32_t bank;
+  // When no plan fits: 1 if the buffer needs the banks that are short, at `misfit_moment`.
+  uint32_t is_in_the_way;
+} stowmem_plan_slot;
+
+// How good a plan is, or why there is none.
+typedef struct stowmem_plan_result {
+  // `sizeof` this struct.
+  size_t size;
+  // The bytes that the plan needs, in all banks together.
+  uint64_t arena_bytes;
+  // No plan needs fewer.
+  uint64_t lower_bound;
+  // 1 if it is certain that the plan is the smallest or, when none fits, that none can.
+  uint64_t is_proved;
+  // The work that it took. With these as the problem's `steps`, the same plan is made again.
+  uint64_t steps;
+  // The bytes to allocate for each bank.
+  uint64_t bank_bytes[32];
+  // The alignment to allocate them at.
+  uint64_t bank_alignments[32];
+  // When no plan fits: the moment that is too full, or where the search failed most often.
+  int64_t misfit_moment;
+  // When no plan fits: a bit for each bank that is short of room.
+  uint64_t misfit_banks;
+  // When no plan fits: the bytes that need those banks at that moment.
+  uint64_t misfit_live_bytes;
+} stowmem_plan_result;
 
 // A scratch stack's figures at one moment.
 typedef struct stowmem_scratch_stats {
@@ -730,6 +835,18 @@ stowmem_status stowmem_stream_free(const struct stowmem_stream *stream, void *pt
 stowmem_status stowmem_record_use(const struct stowmem_device *device,
                                   void *ptr,
                                   const struct stowmem_stream *stream);
+
+// Plans offsets into `slots`, which has one for each buffer. It needs no device, and `result`
+// may be null. A malformed buffer is `STOWMEM_INVALID_ARGUMENT`, with its id in the message.
+// If no plan fits, the call fails with `STOWMEM_OUT_OF_MEMORY`, and `result` and `slots` say why.
+stowmem_status stowmem_plan_solve(const struct stowmem_plan_problem *problem,
+                                  struct stowmem_plan_slot *slots,
+                                  struct stowmem_plan_result *result);
+
+// Checks that `slots`, from any planner, are a right plan for the problem's buffers and banks.
+// If not, it gives `STOWMEM_INVALID_ARGUMENT`, and the message names the buffers at fault.
+stowmem_status stowmem_plan_check(const struct stowmem_plan_problem *problem,
+                                  const struct stowmem_plan_slot *slots);
 
 // Allocates `size` bytes of a CUDA device, aligned to 256, for use on `stream`.
 // Null means failure, and `stowmem_last_error` says why. A size of 0 gets an

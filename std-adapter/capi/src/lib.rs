@@ -24,6 +24,7 @@ mod graph;
 mod handle;
 mod malloc_family;
 mod memory;
+mod plan;
 mod plugin;
 mod process;
 mod record;

@@ -39,12 +39,13 @@ test_c() {
   fails 0 "stowmem: no live block starts at" env STOWMEM_CONF=limit=8MiB "$out/api"
   fails 1 'STOWMEM_CONF: in "limit=lots", expected a size' env STOWMEM_CONF=limit=lots "$out/api" malloc
 
-  for source in "$tests"/{buffers,spilling,custom_backend}.c "$capi/examples/backend.c"; do
+  for source in "$tests"/{buffers,spilling,custom_backend,planning}.c "$capi/examples/backend.c"; do
     "${cc[@]}" "${checked[@]}" -Wno-unused-parameter "$source" -o "$(basename "$source" .c)" -L"$out" -lstowmem_c -pthread
   done
   ./buffers
   STOWMEM_CONF=limit=16MiB,spill_to_host=8MiB,spill_to_dir=.,spill_file_limit=100MiB ./spilling
   ./custom_backend
+  STOWMEM_CONF=backend=host ./planning
   ./backend | grep '^24 layers of 2 MiB came back intact' >/dev/null
 
   # AddressSanitizer's own allocator can be left locked by a fork.
