@@ -4,7 +4,7 @@ use super::Slot;
 use crate::{Block, Error, Rejected};
 use core::ops::Range;
 
-/// Consecutive bytes that a plan can be bound to.
+/// Consecutive bytes that a plan can be bound to: addresses, a pool's block, or a device's buffer or pin.
 pub trait Memory {
     /// Their addresses.
     fn addresses(&self) -> Range<u64>;
@@ -23,6 +23,12 @@ impl Memory for Block {
 }
 
 impl<M: Memory + ?Sized> Memory for &M {
+    fn addresses(&self) -> Range<u64> {
+        (**self).addresses()
+    }
+}
+
+impl<M: Memory + ?Sized> Memory for &mut M {
     fn addresses(&self) -> Range<u64> {
         (**self).addresses()
     }

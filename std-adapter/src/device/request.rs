@@ -1,6 +1,7 @@
 //! What a caller asks a stream for.
 
 use crate::{Budget, Error, Name};
+use stowmem_core::plan::Slot;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +45,12 @@ impl<'a> Request<'a> {
             budget: None,
             flags: Flags::empty(),
         }
+    }
+
+    /// Asks for the block that a [plan](crate::core::plan) needs in `bank`.
+    pub fn for_plan(slots: &[Slot], bank: u8) -> Self {
+        let needed = stowmem_core::plan::request(slots, bank);
+        Self::new(needed.size()).align(needed.alignment())
     }
 
     /// Asks for at least this alignment, which must be a power of two.

@@ -128,6 +128,13 @@ macro_rules! readable {
                 View::from(self).as_slice()
             }
         }
+
+        impl stowmem_core::plan::Memory for $memory {
+            fn addresses(&self) -> std::ops::Range<u64> {
+                let view = View::from(self);
+                view.address()..view.address() + view.len()
+            }
+        }
     };
 }
 

@@ -2,4 +2,5 @@
 
 mod collections;
 mod own_backend;
+mod planned;
 mod with_cudarc;
