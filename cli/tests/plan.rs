@@ -300,3 +300,11 @@ fn ids_stay_text_in_source_and_drawings() {
         assert_eq!(printed(output.unwrap(), 0).0, format!("{id} 300 400"));
     }
 }
+
+#[test]
+fn the_firmware_examples_table_is_what_the_command_writes() {
+    let folder = Folder::with(include_str!("../../tests/firmware/network.csv"));
+    folder.run("plan problem.csv -o plan.rs", 0);
+    let table = include_str!("../../tests/firmware/src/network_plan.rs");
+    assert_eq!(folder.read("plan.rs"), table);
+}

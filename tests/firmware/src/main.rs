@@ -1,9 +1,12 @@
 //! Firmware that shares out an accelerator's 64-bit memory window from a 32-bit
 //! Cortex-M4. The main loop allocates a buffer for each job, and the interrupt
-//! that signals a job's end frees it. There is no global allocator.
+//! that signals a job's end frees it. It also runs a network from a plan.
+//! There is no global allocator.
 
 #![no_std]
 #![no_main]
+
+mod network;
 
 use core::cell::RefCell;
 use cortex_m::interrupt::{self, Mutex};
@@ -117,7 +120,7 @@ fn main() -> ! {
     timer.clear_current();
     timer.enable_interrupt();
     timer.enable_counter();
-    if let Err(error) = run() {
+    if let Err(error) = run().and_then(|()| network::run()) {
         panic!("{error}");
     }
     exit(debug::EXIT_SUCCESS)
