@@ -6,7 +6,7 @@ set -euo pipefail
   CARGO_PROFILE_DEV_DEBUG=0 cargo install --quiet --debug --locked --root target/tools cbindgen --version 0.29.4
 CBINDGEN=target/tools/bin/cbindgen std-adapter/capi/generate-header.sh --verify
 
-tests/consumers/c/run.sh c streams rmm torch
+tests/consumers/c/run.sh c vulkan streams rmm torch
 
 # It names a CUDA version of its own. Running it takes a GPU.
 example=std-adapter/examples/cudarc

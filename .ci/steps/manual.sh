@@ -15,7 +15,8 @@ awk -v dir="$blocks" '
 mkdir -p target/peers
 cd target/peers
 . "$root/tests/peers/wheels.sh"
-checked=(-fsyntax-only -Wall -Wextra -Werror -I"$root/std-adapter/capi/include")
+. "$root/tests/consumers/c/vulkan-headers.sh"
+checked=(-fsyntax-only -Wall -Wextra -Werror -isystem "$vulkan_headers" -I"$root/std-adapter/capi/include")
 "${CC:-gcc}" -std=c99 -pedantic "${checked[@]}" "$blocks"/*.c
 # shellcheck disable=SC2086
 find "$blocks" -name '*.cpp' -print0 | xargs -0r "${CXX:-g++}" -std=c++17 "${checked[@]}" $cuda $rmm

@@ -39,6 +39,9 @@
 // The backend of yours that `custom` points to.
 #define STOWMEM_BACKEND_CUSTOM 4
 
+// A Vulkan device, with the settings that `vulkan` points to.
+#define STOWMEM_BACKEND_VULKAN 5
+
 // Grow past the slack, rather than make one stream wait for another.
 #define STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL 1
 
@@ -119,8 +122,45 @@
 // The three as one number, for `#if`: 1.2.3 is 1002003.
 #define STOWMEM_VERSION (((STOWMEM_VERSION_MAJOR * 1000000) + (STOWMEM_VERSION_MINOR * 1000)) + STOWMEM_VERSION_PATCH)
 
+// The device's own memory, and the fastest for kernels. The host can't touch it.
+#define STOWMEM_VULKAN_USE_DEVICE 0
+
+// Memory that the host writes and the device reads.
+#define STOWMEM_VULKAN_USE_UPLOAD 1
+
+// Memory that the device writes and the host reads.
+#define STOWMEM_VULKAN_USE_DOWNLOAD 2
+
+// Fail to open unless the device has pages, which are sparse buffers.
+#define STOWMEM_VULKAN_PAGES 1
+
+// Use no pages. By default they are used if the device has addresses enough.
+#define STOWMEM_VULKAN_NO_PAGES 2
+
+// The device was made with `bufferDeviceAddress`.
+#define STOWMEM_VULKAN_HAS_DEVICE_ADDRESSES 1
+
+// It was made with `sparseBinding` and `sparseResidencyBuffer`, and the queues can bind.
+#define STOWMEM_VULKAN_HAS_SPARSE_BUFFERS 2
+
 // As a timeout: none.
 #define STOWMEM_FOREVER 18446744073709551615ull
+
+typedef struct VkBuffer_T VkBuffer_T;
+
+typedef struct VkCommandBuffer_T VkCommandBuffer_T;
+
+typedef struct VkDeviceMemory_T VkDeviceMemory_T;
+
+typedef struct VkDevice_T VkDevice_T;
+
+typedef struct VkInstance_T VkInstance_T;
+
+typedef struct VkPhysicalDevice_T VkPhysicalDevice_T;
+
+typedef struct VkQueue_T VkQueue_T;
+
+typedef struct VkSemaphore_T VkSemaphore_T;
 
 // A named limit on bytes, which threads and devices can share.
 typedef struct stowmem_budget stowmem_budget;
@@ -322,13 +362,63 @@ typedef struct stowmem_range {
   uint64_t bytes;
 } stowmem_range;
 
+// An instance and a device of Vulkan 1.2 or later, with `timelineSemaphore` on.
+typedef struct stowmem_vulkan_handles {
+  // Set this to `sizeof` the struct.
+  size_t size;
+  // The instance.
+  struct VkInstance_T *instance;
+  // One of its physical devices.
+  struct VkPhysicalDevice_T *physical_device;
+  // The device that was made from that.
+  struct VkDevice_T *device;
+  // Queues that can do compute or graphics. Use them only inside `stowmem_vulkan_with_queues`.
+  struct VkQueue_T *const *queues;
+  // How many there are.
+  uint32_t queue_count;
+  // The family of them all.
+  uint32_t queue_family;
+  // `STOWMEM_VULKAN_HAS_` flags, joined with `|`.
+  uint64_t features;
+} stowmem_vulkan_handles;
+
+// As `PFN_vkVoidFunction`.
+typedef void (*stowmem_vulkan_function)(void);
+
+// A Vulkan device's own settings. A field of 0 means the default.
+typedef struct stowmem_vulkan_options {
+  // Set this to `sizeof` the struct.
+  size_t size;
+  // A `STOWMEM_VULKAN_USE_` value, which decides the memory type.
+  uint32_t memory_use;
+  // 0, `STOWMEM_VULKAN_PAGES` or `STOWMEM_VULKAN_NO_PAGES`.
+  uint32_t flags;
+  // The most device memory to give out. The default is the size of its heap.
+  uint64_t capacity_bytes;
+  // The most `VkDeviceMemory` objects to have. The default is seven eighths of the device's limit.
+  uint32_t max_allocations;
+  // `VkBufferUsageFlags` for its buffers, beyond transfers and storage, uniform and indirect use.
+  uint32_t buffer_usage;
+  // An open device whose `VkDevice` to share, for memory of another use. Set only `memory_use` beside it.
+  const struct stowmem_device *same_as;
+  // A device of yours to work on, in place of opening one by its ordinal.
+  const struct stowmem_vulkan_handles *join;
+  // With `join`: your `vkGetInstanceProcAddr`.
+  stowmem_vulkan_function (*get_instance_proc_addr)(struct VkInstance_T *instance, const char *name);
+  // With `join`, and optional: is called once stowmem is done with your device, on any thread,
+  // and may destroy it. If the device fails to open, it is not called.
+  stowmem_task release;
+  // Is passed to `release`.
+  void *context;
+} stowmem_vulkan_options;
+
 // A device's settings. A field of 0 means the default.
 typedef struct stowmem_device_options {
   // Set this to `sizeof` the struct.
   size_t size;
   // A `STOWMEM_BACKEND_` value.
   uint32_t backend;
-  // Which CUDA device.
+  // Which CUDA or Vulkan device. Vulkan's discrete GPUs come first.
   int ordinal;
   // `STOWMEM_DEVICE_` flags, joined with `|`.
   uint32_t flags;
@@ -354,6 +444,8 @@ typedef struct stowmem_device_options {
   uint64_t spill_file_limit_bytes;
   // For `STOWMEM_BACKEND_CUSTOM`. If the device fails to open, `destroy` is not called.
   const struct stowmem_backend *custom;
+  // For `STOWMEM_BACKEND_VULKAN`. Null means the defaults.
+  const struct stowmem_vulkan_options *vulkan;
 } stowmem_device_options;
 
 // A time during a buffer's life when others may have its memory. It never grows.
@@ -569,6 +661,22 @@ typedef struct stowmem_tag_stats {
   // The most handed-out bytes since peaks were reset.
   uint64_t peak_handed_out_bytes;
 } stowmem_tag_stats;
+
+// Where a byte lies, in Vulkan's terms. The handles live for as long as its allocation does.
+typedef struct stowmem_vulkan_place {
+  // Set this to `sizeof` the struct.
+  size_t size;
+  // A buffer that holds the byte's whole allocation, and its neighbours.
+  struct VkBuffer_T *buffer;
+  // The byte's offset in `buffer`.
+  uint64_t offset;
+  // The memory behind the byte. With pages, the rest of its allocation may lie in others.
+  struct VkDeviceMemory_T *memory;
+  // The byte's offset in `memory`.
+  uint64_t memory_offset;
+  // What a shader reaches the byte by; 0 if the device lacks `bufferDeviceAddress`.
+  uint64_t device_address;
+} stowmem_vulkan_place;
 
 // Success.
 #define STOWMEM_OK 0
@@ -1096,6 +1204,42 @@ stowmem_status stowmem_stream_synchronize(const struct stowmem_stream *stream);
 
 // The `STOWMEM_VERSION` of the library that is running.
 uint32_t stowmem_version(void);
+
+// Finds the handles behind `ptr`. On Vulkan, the pointers that stowmem gives are numbers of its
+// own: you may add offsets to them, and never dereference them.
+stowmem_status stowmem_vulkan_locate(const struct stowmem_device *device,
+                                     const void *ptr,
+                                     struct stowmem_vulkan_place *out);
+
+// Gives the instance, the device and the queues. They live for as long as `device` is open.
+stowmem_status stowmem_vulkan_get_handles(const struct stowmem_device *device,
+                                          struct stowmem_vulkan_handles *out);
+
+// Queues the commands that `record` records, before this returns. They come after the stream's
+// earlier work and before its later work, with no barrier from you. `record` leaves the command
+// buffer recording, and can use no handle of stowmem's: locate your memory first.
+stowmem_status stowmem_vulkan_record(const struct stowmem_stream *stream,
+                                     void (*record)(void *context,
+                                                    struct VkCommandBuffer_T *commands),
+                                     void *context);
+
+// Gives a timeline semaphore, and the value that it has once the stream's work so far has ended,
+// for a submission of your own to wait for. The semaphore lives as long as the stream.
+stowmem_status stowmem_vulkan_signal(const struct stowmem_stream *stream,
+                                     struct VkSemaphore_T **semaphore,
+                                     uint64_t *value);
+
+// Makes the stream's later work wait for a value of a timeline semaphore of yours. What signals
+// it is already submitted, and it outlives the wait.
+stowmem_status stowmem_vulkan_wait(const struct stowmem_stream *stream,
+                                   struct VkSemaphore_T *semaphore,
+                                   uint64_t value);
+
+// Calls `task(context)` while stowmem keeps off the device's queues, so that it can submit or
+// present on them. It can use no handle of stowmem's.
+stowmem_status stowmem_vulkan_with_queues(const struct stowmem_device *device,
+                                          stowmem_task task,
+                                          void *context);
 
 // Reserves `bytes` of a budget, waiting in line for up to `timeout_ms`. With a timeout of 0
 // it doesn't wait, and a refusal is `STOWMEM_OVER_LIMIT`; otherwise it is `STOWMEM_TIMED_OUT`.

@@ -163,6 +163,18 @@ struct event : detail::owner<stowmem_event, stowmem_event_close> {
   void synchronize() const { check(stowmem_event_synchronize(get())); }
 };
 
+// Where a pointer of a Vulkan device lies.
+inline stowmem_vulkan_place locate(const stowmem_device* device, const void* pointer) {
+  return detail::get<stowmem_vulkan_place>(stowmem_vulkan_locate, device, pointer);
+}
+
+// Queues what `work(VkCommandBuffer)` records. It must not throw.
+template <class Work>
+void record(const stowmem_stream* stream, Work work) {
+  auto run = [](void* erased, VkCommandBuffer_T* commands) noexcept { (*static_cast<Work*>(erased))(commands); };
+  check(stowmem_vulkan_record(stream, run, &work));
+}
+
 // Plain memory, a pin, a piece of a scratch stack or a sparse buffer. It converts to its whole range.
 struct buffer : detail::owner<stowmem_buffer, stowmem_buffer_close> {
   using owner::owner;

@@ -3,7 +3,7 @@
 use crate::args::give_handle;
 use crate::device::{
     STOWMEM_BACKEND_CUDA, STOWMEM_BACKEND_CUDA_ASYNC, STOWMEM_BACKEND_CUDA_PLAIN,
-    STOWMEM_BACKEND_HOST, STOWMEM_DEVICE_NO_SLACK, STOWMEM_DEVICE_POISON,
+    STOWMEM_BACKEND_HOST, STOWMEM_BACKEND_VULKAN, STOWMEM_DEVICE_NO_SLACK, STOWMEM_DEVICE_POISON,
     STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL, stowmem_device, stowmem_device_options,
 };
 use crate::status::{Failure, guard, stowmem_status};
@@ -78,7 +78,8 @@ impl Conf {
                     "cuda-plain" => STOWMEM_BACKEND_CUDA_PLAIN,
                     "cuda-async" => STOWMEM_BACKEND_CUDA_ASYNC,
                     "host" => STOWMEM_BACKEND_HOST,
-                    _ => return Err("cuda, cuda-plain, cuda-async or host"),
+                    "vulkan" => STOWMEM_BACKEND_VULKAN,
+                    _ => return Err("cuda, cuda-plain, cuda-async, vulkan or host"),
                 }
             }
             "limit" => options.limit_bytes = size_of_text(value)?,

@@ -8,11 +8,13 @@ use crate::process::{Birth, process};
 use crate::record::recording_of;
 use crate::shortage::HandlerSlot;
 use crate::status::{Failure, guard, stowmem_status};
+use crate::vulkan::{VulkanDriver, stowmem_vulkan_options};
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
 use stowmem::cuda::{Cuda, Source};
 use stowmem::host::Host;
 use stowmem::{Device, DeviceBuilder, Error};
+use stowmem_vulkan::Vulkan;
 
 /// A CUDA device, with virtual memory if it has that.
 pub const STOWMEM_BACKEND_CUDA: u32 = 0;
@@ -24,6 +26,8 @@ pub const STOWMEM_BACKEND_CUDA_ASYNC: u32 = 2;
 pub const STOWMEM_BACKEND_HOST: u32 = 3;
 /// The backend of yours that `custom` points to.
 pub const STOWMEM_BACKEND_CUSTOM: u32 = 4;
+/// A Vulkan device, with the settings that `vulkan` points to.
+pub const STOWMEM_BACKEND_VULKAN: u32 = 5;
 
 /// Grow past the slack, rather than make one stream wait for another.
 pub const STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL: u32 = 1;
@@ -40,16 +44,31 @@ pub struct stowmem_device {
     /// Whether it is one of those behind `stowmem_malloc`, which are never closed.
     pub(crate) is_plugin: bool,
     birth: Birth,
-    driver: Driver,
+    pub(crate) driver: Driver,
 }
 
 /// What a device was opened on.
-enum Driver {
+#[derive(Clone)]
+pub(crate) enum Driver {
     Cuda(Cuda),
     Host,
     Custom(Arc<CustomBackend>),
-    /// Another device's host memory.
-    HostMemory,
+    Vulkan(VulkanDriver),
+    /// Another device's host memory, or a graph pool's.
+    Pool,
+}
+
+impl Driver {
+    pub fn is_host(&self) -> bool {
+        matches!(self, Self::Host)
+    }
+
+    pub fn vulkan(&self) -> Option<&Vulkan> {
+        match self {
+            Self::Vulkan(driver) => Some(&driver.backend),
+            _ => None,
+        }
+    }
 }
 
 /// A device's settings. A field of 0 means the default.
@@ -60,7 +79,7 @@ pub struct stowmem_device_options {
     pub size: usize,
     /// A `STOWMEM_BACKEND_` value.
     pub backend: u32,
-    /// Which CUDA device.
+    /// Which CUDA or Vulkan device. Vulkan's discrete GPUs come first.
     pub ordinal: c_int,
     /// `STOWMEM_DEVICE_` flags, joined with `|`.
     pub flags: u32,
@@ -86,6 +105,8 @@ pub struct stowmem_device_options {
     pub spill_file_limit_bytes: u64,
     /// For `STOWMEM_BACKEND_CUSTOM`. If the device fails to open, `destroy` is not called.
     pub custom: *const stowmem_backend,
+    /// For `STOWMEM_BACKEND_VULKAN`. Null means the defaults.
+    pub vulkan: *const stowmem_vulkan_options,
 }
 
 // SAFETY: it is numbers and raw pointers in whole words, after its size.
@@ -104,10 +125,6 @@ impl stowmem_device {
             birth: Birth::now(),
             driver,
         }
-    }
-
-    pub(crate) fn is_host(&self) -> bool {
-        matches!(self.driver, Driver::Host)
     }
 
     pub(crate) fn add_peer(&self, peer: c_int) -> Result<(), Failure> {
@@ -130,9 +147,12 @@ impl stowmem_device_options {
     }
 
     /// # Safety
-    /// `custom` is null or valid.
+    /// `custom` and `vulkan` are null or valid.
     unsafe fn open_backend(&self) -> Result<(DeviceBuilder, Driver), Failure> {
         match self.backend {
+            _ if !self.vulkan.is_null() && self.backend != STOWMEM_BACKEND_VULKAN => Err(
+                Failure::invalid("vulkan is set, but backend is not STOWMEM_BACKEND_VULKAN"),
+            ),
             STOWMEM_BACKEND_CUSTOM => {
                 // SAFETY: the caller's promise.
                 let custom = Arc::new(unsafe { CustomBackend::new(self.custom) }?);
@@ -144,6 +164,15 @@ impl stowmem_device_options {
             STOWMEM_BACKEND_CUDA => self.cuda(None),
             STOWMEM_BACKEND_CUDA_PLAIN => self.cuda(Some(Source::Plain)),
             STOWMEM_BACKEND_CUDA_ASYNC => self.cuda(Some(Source::Async)),
+            STOWMEM_BACKEND_VULKAN => {
+                process().claim_driver()?;
+                // SAFETY: the caller's promise.
+                let driver = unsafe { VulkanDriver::open(self.vulkan, index_of(self.ordinal)?) }?;
+                Ok((
+                    Device::builder(driver.backend.clone()),
+                    Driver::Vulkan(driver),
+                ))
+            }
             STOWMEM_BACKEND_HOST => Ok((Device::builder(Host::new()), Driver::Host)),
             other => Err(Failure::invalid(format!("unknown backend {other}"))),
         }
@@ -207,8 +236,10 @@ impl stowmem_device_options {
             builder = builder.record(recording);
         }
         let device = builder.build()?;
-        if let Driver::Custom(custom) = &driver {
-            custom.take_context();
+        match &driver {
+            Driver::Custom(custom) => custom.take_context(),
+            Driver::Vulkan(vulkan) => vulkan.take_handles(),
+            _ => {}
         }
         Ok(stowmem_device::new(device, driver, Some(handler)))
     }
@@ -243,7 +274,7 @@ pub unsafe extern "C" fn stowmem_device_open_host_memory(
 ) -> stowmem_status {
     let open = || {
         let pool = device_of(device)?.host_memory()?;
-        Ok(stowmem_device::new(pool, Driver::HostMemory, None))
+        Ok(stowmem_device::new(pool, Driver::Pool, None))
     };
     // SAFETY: A3.
     guard(|| unsafe { give_handle(out, open) })

@@ -36,6 +36,7 @@ mod stats;
 mod status;
 mod stream;
 mod version;
+mod vulkan;
 mod waiting;
 mod work;
 

@@ -56,7 +56,7 @@ pub unsafe extern "C" fn stowmem_stream_calloc(
     // SAFETY: A3.
     guard(|| unsafe {
         give(out, || {
-            let is_on_host = stream.is_some_and(|stream| stream.is_on_host);
+            let is_on_host = stream.is_some_and(|stream| stream.driver.is_host());
             let stream = stream_of(stream)?;
             if flags_of(request)? & STOWMEM_REQUEST_NEVER_BLOCK != 0 && !stream.is_idle()? {
                 Err(Error::WouldBlock { mark: Mark::IDLE })?;

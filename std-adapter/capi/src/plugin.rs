@@ -200,7 +200,7 @@ pub unsafe extern "C" fn stowmem_calloc(
     pointer_or_null(catch(|| {
         let (bytes, is_host) = (
             product(count, size)?.max(1),
-            self::device(device)?.is_host(),
+            self::device(device)?.driver.is_host(),
         );
         let alloc = |stream: &Stream| alloc_cleared(stream, (bytes as u64).into(), is_host);
         // SAFETY: the caller's promise is the same.

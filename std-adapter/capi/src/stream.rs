@@ -5,7 +5,7 @@
 
 use crate::args::{give, give_handle, required};
 use crate::callback::refuse_in_handler;
-use crate::device::{device_of, stowmem_device};
+use crate::device::{Driver, admitted, device_of, stowmem_device};
 use crate::process::{Birth, lock, process};
 use crate::status::{Failure, guard, stowmem_status};
 use std::ffi::{c_int, c_void};
@@ -17,7 +17,7 @@ pub struct stowmem_stream {
     stream: Stream,
     birth: Birth,
     origin: Origin,
-    pub(crate) is_on_host: bool,
+    pub(crate) driver: Driver,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +35,7 @@ impl stowmem_stream {
             stream: stream.clone(),
             birth: Birth::now(),
             origin: Origin::Lent,
-            is_on_host: false,
+            driver: Driver::Pool,
         }
     }
 
@@ -81,7 +81,7 @@ unsafe fn give_stream(
             stream: make(device_of(device)?)?,
             birth: Birth::now(),
             origin,
-            is_on_host: device.is_some_and(stowmem_device::is_host),
+            driver: admitted(device)?.driver.clone(),
         })
     };
     // SAFETY: the caller's promise.

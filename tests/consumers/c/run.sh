@@ -1,5 +1,5 @@
 #!/bin/bash
-# run.sh c|streams|rmm|torch...: builds those programs against libstowmem_c, and runs them on the stand-in driver.
+# run.sh c|vulkan|streams|rmm|torch...: builds those programs against libstowmem_c, and runs them on the stand-in driver.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 root=$PWD tests=$PWD/tests/consumers/c capi=$PWD/std-adapter/capi built=$PWD/target/debug out=$PWD/target/embed
@@ -60,6 +60,21 @@ test_c() {
     "$tests/owners.cpp" -o owners -L"$out" -lstowmem_c -pthread
   ./owners
 }
+
+test_vulkan() (
+  . "$root/tests/vulkan/lavapipe.sh"
+  . "$tests/vulkan-headers.sh"
+  cd "$out"
+  "${CXX:-g++}" -std=c++17 -g -Wall -Wextra -pedantic -Werror -I"$capi/include" -isystem "$vulkan_headers" \
+    -fsanitize=address,undefined -fno-sanitize-recover=all "$tests/vulkan.cpp" -o vulkan \
+    -L"$out" -lstowmem_c "$lavapipe/loader/libvulkan.so.1" -pthread
+  # The driver and the layers keep memory of their own to the end, and the layers report leaks of ours.
+  ASAN_OPTIONS=detect_leaks=0 STOWMEM_CONF=backend=vulkan VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation \
+    VK_LAYER_VALIDATE_SYNC=1 VK_LAYER_REPORT_FLAGS=error,warn,perf VK_LAYER_DEBUG_ACTION=VK_DBG_LAYER_ACTION_LOG_MSG \
+    VK_LAYER_LOG_FILENAME=stdout ./vulkan >validation.log
+  diff /dev/null validation.log
+  VK_DRIVER_FILES=/dev/null fails 1 vkCreateInstance env ASAN_OPTIONS=detect_leaks=0 ./vulkan
+)
 
 # Enters the directory of the wheels, and builds a CUDA runtime that calls the stand-in driver.
 with_wheels() {
