@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 use stowmem::Stream;
 
 pub(crate) struct Process {
@@ -26,7 +26,7 @@ pub(crate) struct Process {
     /// Whether it has opened a GPU's driver.
     has_driver: AtomicBool,
     /// The files that its devices were told to record in.
-    recordings: Mutex<BTreeSet<PathBuf>>,
+    recordings: RwLock<BTreeSet<PathBuf>>,
     parent: Option<&'static Process>,
     /// Handles that were born earlier are an ancestor's.
     first_birth: Birth,
@@ -60,7 +60,7 @@ static ON_LOAD: extern "C" fn() = {
 };
 
 extern "C" fn start_afresh() {
-    let child = Process::after(Some(process()), Birth::now());
+    let child = Process::after(Some(process()), Birth(NEXT_BIRTH.load(Ordering::Relaxed)));
     CURRENT.store(Box::leak(Box::new(child)), Ordering::Relaxed);
     watch();
     crate::plugin::forget_inherited();
@@ -90,7 +90,7 @@ impl Process {
             opening: Mutex::new(()),
             inspecting: Mutex::new(()),
             has_driver: AtomicBool::new(false),
-            recordings: Mutex::new(BTreeSet::new()),
+            recordings: RwLock::new(BTreeSet::new()),
             parent,
             first_birth,
         }
@@ -100,15 +100,30 @@ impl Process {
         std::iter::successors(self.parent, |process| process.parent)
     }
 
-    /// To be called before a recording replaces the file at `path`.
+    /// Whether an ancestor had made any handle, and so may have had memory.
+    pub fn has_inherited(&self) -> bool {
+        self.first_birth > FIRST.first_birth
+    }
+
+    /// To be called before a device starts to record in the file at `path`.
     pub fn claim_recording(&self, path: &Path) -> Result<(), Failure> {
-        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+        self.refuse_inherited_recording(path)?;
+        let mut recordings = self
+            .recordings
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        recordings.insert(resolved(path));
+        Ok(())
+    }
+
+    /// To be called before the file at `path` is replaced.
+    pub fn refuse_inherited_recording(&self, path: &Path) -> Result<(), Failure> {
+        let path = resolved(path);
+        let is_first_log =
+            std::env::var_os("STOWMEM_LOG").is_some_and(|log| resolved(log.as_ref()) == path);
         // A list that was being changed at the fork can't be read, and may have had it.
         let has_it = |process: &Self| {
-            process
-                .recordings
-                .try_lock()
-                .map_or(true, |it| it.contains(&path))
+            is_first_log || (process.recordings.try_read()).map_or(true, |it| it.contains(&path))
         };
         if self.ancestors().any(has_it) {
             let why = format!(
@@ -117,7 +132,6 @@ impl Process {
             );
             return Err(Failure::new(STOWMEM_FORKED, why));
         }
-        lock(&self.recordings).insert(path);
         Ok(())
     }
 
@@ -136,6 +150,13 @@ impl Process {
         self.has_driver.store(true, Ordering::Relaxed);
         Ok(())
     }
+}
+
+/// One name for a file that need not exist yet, however the way to it is spelled.
+fn resolved(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let in_its_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    (path.canonicalize().ok().or_else(in_its_folder)).unwrap_or(path)
 }
 
 /// When a handle was made: a number that no other handle of the process or its ancestors has.

@@ -33,6 +33,7 @@ pub unsafe extern "C" fn stowmem_device_write_recording(
     guard(|| {
         // SAFETY: A3.
         let path = required(unsafe { path_of(path) }, "the path")?;
+        process().refuse_inherited_recording(path)?;
         // Made first, so that a refusal leaves the file as it was. Writing to memory can't fail.
         let mut log = Vec::new();
         device_of(device)?.write_recording(&mut log).map_err(|_| {

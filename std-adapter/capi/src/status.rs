@@ -133,6 +133,12 @@ impl From<Error> for Failure {
             _ if error.is_out_of_memory() => STOWMEM_OUT_OF_MEMORY,
             _ if error.is_ruin() => STOWMEM_RUINED,
             Error::WouldBlock { .. } => STOWMEM_WOULD_BLOCK,
+            Error::UnknownAddress { .. } if crate::process::process().has_inherited() => {
+                let why = format!(
+                    "{error}; in this child of a fork, the parent's memory is not freed or changed"
+                );
+                return Self::new(STOWMEM_UNKNOWN_POINTER, why);
+            }
             Error::UnknownAddress { .. } => STOWMEM_UNKNOWN_POINTER,
             Error::ForeignHandle => STOWMEM_BAD_HANDLE,
             Error::Pinned => STOWMEM_PINNED,

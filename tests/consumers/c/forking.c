@@ -13,7 +13,7 @@ static stowmem_device *device;
 static stowmem_stream *stream;
 static stowmem_budget *budget;
 static stowmem_spillable *spilled;
-static char *inherited;
+static char *inherited, *large;
 static int is_stopping;
 
 // The child leaves by exit, so that the library's thread-local destructors run in it too.
@@ -42,7 +42,11 @@ static void use_what_was_inherited(void) {
   REFUSED(STOWMEM_FORKED, "fork", stowmem_budget_close(budget));
   EXPECT(!stowmem_malloc_with(1, 0, NULL, &request) && stowmem_last_status() == STOWMEM_FORKED);
   EXPECT(inherited[0] == 'p');
-  inherited[0] = 'c';
+  inherited[0] = large[5 * MIB] = 'c';
+  size_t bytes;
+  stowmem_device *own;
+  OK(stowmem_plugin_device(0, &own));
+  REFUSED(STOWMEM_UNKNOWN_POINTER, "fork", stowmem_get_size(own, inherited, &bytes));
   stowmem_clear_error();
   stowmem_free(inherited, 0, 0, NULL);
   EXPECT(stowmem_last_status() == STOWMEM_FORKED);
@@ -86,8 +90,15 @@ static void *keep_the_locks_busy(void *unused) {
 static void record_over_the_parent(void) {
   stowmem_device *own;
   REFUSED(STOWMEM_FORKED, "parent's recording", stowmem_device_open(&options, &own));
+  options.log_path = "../embed/./named.csv";
+  REFUSED(STOWMEM_FORKED, "parent's recording", stowmem_device_open(&options, &own));
+  options.log_path = getenv("STOWMEM_LOG");
+  REFUSED(STOWMEM_FORKED, "parent's recording", stowmem_device_open(&options, &own));
   options.log_path = "child.csv";
+  options.log_latest = 10;
   OK(stowmem_device_open(&options, &own));
+  REFUSED(STOWMEM_FORKED, "parent's recording", stowmem_device_write_recording(own, "named.csv"));
+  OK(stowmem_device_write_recording(own, "child.csv"));
 }
 
 static void allocate_and_free(void) {
@@ -130,7 +141,8 @@ int main(int argc, char **argv) {
   OK(stowmem_buffer_close(pin));
   OK(stowmem_spillable_move_to(spilled, STOWMEM_TIER_FILE));
   EXPECT(inherited = stowmem_malloc(4321, 0, NULL));
-  inherited[0] = 'p';
+  EXPECT(large = stowmem_malloc(6 * MIB, 0, NULL));
+  inherited[0] = large[5 * MIB] = 'p';
 
   OK(pthread_create(&thread, NULL, keep_the_locks_busy, NULL));
   for (int round = 0; round < 100; round++) in_child(do_both_and_fork_again);
@@ -138,7 +150,8 @@ int main(int argc, char **argv) {
   OK(pthread_join(thread, NULL));
 
   OK(stowmem_spillable_pin(spilled, stream, 0, &pin));
-  EXPECT(inherited[0] == 'p' && byte_at(stream, pin, 0) == 7 && byte_at(stream, pin, 4 * MIB - 1) == 7);
+  EXPECT(inherited[0] == 'p' && large[5 * MIB] == 'p');
+  EXPECT(byte_at(stream, pin, 0) == 7 && byte_at(stream, pin, 4 * MIB - 1) == 7);
   in_child(open_cuda);
   open_cuda();
   in_child(be_refused_the_driver);
