@@ -45,7 +45,7 @@ models! {
     the_c_calls_agree_with_their_model: C_CALLS, 32, [
         "allocations", "exhaustion", "misuse", "stowmem_malloc", "settings that open a device",
         "pins", "sleeps", "launches", "contents checked", "bad handles and ranges",
-        "calls from a callback", "backend faults",
+        "calls from a callback", "backend faults", "questions", "announced captures",
     ];
     logs_give_an_error_or_a_sound_trace: RMM_LOG, 500, ["events"];
     snapshots_give_an_error_or_a_sound_trace: SNAPSHOT, 500, ["events"];

@@ -18,6 +18,7 @@ impl World {
             17 => self.convert(a, b),
             18 => self.reserve(stream, a, b),
             19 => self.order(stream, a, b),
+            21 if c < 64 => self.announce(stream, a, b),
             20 | 21 => self.capture_or_launch(stream, a, b, c),
             22 => {
                 self.caller
@@ -26,6 +27,7 @@ impl World {
                 None
             }
             23..=25 => self.misuse(stream, a, b, c),
+            26 | 27 => self.ask(stream, a, b),
             _ => {
                 let index = usize::from(a).checked_rem(self.objects.len());
                 index.map(|index| self.close(self.objects[index]))
@@ -112,7 +114,7 @@ impl World {
         self.make(Kind::Spillable, memory, &[], alloc).map(drop)
     }
 
-    fn is_pinned(&self, spillable: Object) -> bool {
+    pub(super) fn is_pinned(&self, spillable: Object) -> bool {
         self.has(Kind::ReadPin, spillable.memory) || self.has(Kind::WritePin, spillable.memory)
     }
 
@@ -327,6 +329,32 @@ impl World {
         Some(())
     }
 
+    fn graph_pool(&mut self) -> Option<Handle> {
+        let device = self.device;
+        self.source(Kind::GraphPool, |out| unsafe {
+            stowmem_graph_pool_create(device, null_mut(), out)
+        })
+    }
+
+    /// The capture takes a temporary and queues no work. It is ended, or closed while it is open.
+    fn announce(&mut self, stream: Handle, amount: u8, how: u8) -> Option<()> {
+        let (pool, mut temporary) = (self.graph_pool()?, null_mut());
+        let announce = |out: &mut _| unsafe { stowmem_capture_announce(pool, stream, out) };
+        let capture = self.make(Kind::Announced, 0, &[], announce)?;
+        expect(announce(&mut null_mut()), &[CAPTURING]);
+        expect(unsafe { stowmem_stream_synchronize(stream) }, &[CAPTURING]);
+        let status =
+            unsafe { stowmem_buffer_alloc(stream, size(MIB, amount), null(), &mut temporary) };
+        self.served(status, &[WOULD_BLOCK]);
+        expect(unsafe { stowmem_buffer_close(temporary) }, &[OK]);
+        match how % 4 {
+            0 => self.close(capture),
+            _ => expect(unsafe { stowmem_capture_end(capture.handle) }, &[OK]),
+        }
+        self.counts.add("announced captures", true);
+        Some(())
+    }
+
     fn capture_or_launch(&mut self, stream: Handle, which: u8, how: u8, byte: u8) -> Option<()> {
         if let Some(graph) = self
             .pick(&[Kind::Graph], which)
@@ -360,10 +388,7 @@ impl World {
             self.counts.add("launches", target.is_some());
             return target.map(|_| self.contents[graph.memory].byte = Some(graph.byte));
         }
-        let (target, device) = (self.pick(&[Kind::Plain], which)?, self.device);
-        let pool = self.source(Kind::GraphPool, |out| unsafe {
-            stowmem_graph_pool_create(device, null_mut(), out)
-        })?;
+        let (target, pool) = (self.pick(&[Kind::Plain], which)?, self.graph_pool()?);
         let (len, status) = (
             self.contents[target.memory].len,
             if how < 224 { OK } else { -9 },

@@ -13,6 +13,7 @@ type Handler = extern "C" fn(*const c_void, &[u64; 4]) -> i32;
 type Work = extern "C" fn(&mut Capture, Handle) -> i32;
 
 #[rustfmt::skip]
+#[allow(improper_ctypes, reason = "a context is only passed on")]
 unsafe extern "C" {
     pub fn stowmem_buffer_alloc(stream: Handle, bytes: u64, request: Words, out: Out) -> i32;
     pub fn stowmem_buffer_alloc_waiting(stream: Handle, bytes: u64, request: Words, ms: u64, out: Out) -> i32;
@@ -67,8 +68,45 @@ unsafe extern "C" {
     pub fn stowmem_graph_capture(pool: Handle, work: Work, context: &mut Capture, out: Out) -> i32;
     pub fn stowmem_graph_launch(graph: Handle, stream: Handle, reads: *const Range, read_count: usize, writes: *const Range, write_count: usize) -> i32;
     pub fn stowmem_graph_close(graph: Handle) -> i32;
+    pub fn stowmem_capture_announce(pool: Handle, stream: Handle, out: Out) -> i32;
+    pub fn stowmem_capture_end(capture: Handle) -> i32;
+    pub fn stowmem_capture_close(capture: Handle) -> i32;
+
+    pub fn stowmem_spillable_get_info(spillable: Handle, out: *mut u64) -> i32;
+    pub fn stowmem_weights_get_size(weights: Handle, out: &mut u64) -> i32;
+    pub fn stowmem_scratch_get_stats(scratch: Handle, out: *mut u64) -> i32;
+    pub fn stowmem_event_synchronize(event: Handle) -> i32;
+    pub fn stowmem_event_is_finished(event: Handle, out: &mut i32) -> i32;
+    pub fn stowmem_event_get_raw(event: Handle, out: &mut u64) -> i32;
+    pub fn stowmem_event_get_elapsed(start: Handle, end: Handle, out: &mut u64) -> i32;
+    pub fn stowmem_graph_pool_get_held(pool: Handle, out: &mut u64) -> i32;
+    pub fn stowmem_graph_get_raw(graph: Handle, out: &mut u64) -> i32;
+    pub fn stowmem_host_writes(range: Range, out: &mut u64) -> i32;
+    pub fn stowmem_stream_reads(stream: Handle, range: Range, out: &mut u64) -> i32;
+    pub fn stowmem_stream_run(stream: Handle, task: extern "C" fn(&Caller), context: &Caller) -> i32;
+    pub fn stowmem_stream_wait_stream(stream: Handle, other: Handle) -> i32;
+    pub fn stowmem_stream_is_idle(stream: Handle, out: &mut i32) -> i32;
+    pub fn stowmem_stream_adopt(device: Handle, raw: Handle, out: Out) -> i32;
+    pub fn stowmem_device_reset_peaks(device: Handle) -> i32;
+    pub fn stowmem_device_set_limit(device: Handle, limit: u64) -> i32;
+    pub fn stowmem_device_synchronize(device: Handle) -> i32;
+    pub fn stowmem_device_add_peer(device: Handle, peer: i32) -> i32;
+    pub fn stowmem_device_get_tags(device: Handle, tags: *mut u64, capacity: u64, count: &mut u64) -> i32;
+    pub fn stowmem_device_check_recording(device: Handle) -> i32;
+    pub fn stowmem_device_write_recording(device: Handle, path: *const c_char) -> i32;
+    pub fn stowmem_device_tier_budget(device: Handle, owner: Handle, tier: u32, out: Out) -> i32;
+    pub fn stowmem_device_open_host_memory(device: Handle, out: Out) -> i32;
+    pub fn stowmem_backend_check(backend: Words, report: *mut u8, capacity: usize) -> i32;
+    pub fn stowmem_version() -> u32;
+    pub fn stowmem_vulkan_get_handles(device: Handle, out: *mut u64) -> i32;
+    pub fn stowmem_vulkan_locate(device: Handle, address: u64, out: *mut u64) -> i32;
+    pub fn stowmem_vulkan_record(stream: Handle, record: *const c_void, context: *const c_void) -> i32;
+    pub fn stowmem_vulkan_signal(stream: Handle, semaphore: Out, value: &mut u64) -> i32;
+    pub fn stowmem_vulkan_wait(stream: Handle, semaphore: Handle, value: u64) -> i32;
+    pub fn stowmem_vulkan_with_queues(device: Handle, task: *const c_void, context: *const c_void) -> i32;
 }
 
+pub const CAPTURING: i32 = 6;
 pub const SYSTEM: i32 = 8;
 pub const BAD_HANDLE: i32 = 11;
 pub const PINNED: i32 = 12;
@@ -87,7 +125,7 @@ pub struct Caller {
 }
 
 impl Caller {
-    fn try_to_close_the_stream(&self) {
+    pub fn try_to_close_the_stream(&self) {
         let stream = self.stream.lock().unwrap();
         if *stream != 0 {
             expect(
@@ -110,6 +148,9 @@ impl Caller {
             caller.try_to_close_the_stream();
             if caller.calls_until_failure.fetch_sub(1, Relaxed) == 1 {
                 return -5;
+            }
+            if align as u64 > LIMIT || caller.held_bytes.load(Relaxed) + size as u64 > LIMIT {
+                return OUT_OF_MEMORY;
             }
             *out =
                 unsafe { std::alloc::alloc_zeroed(Layout::from_size_align(size, align).unwrap()) };

@@ -35,6 +35,7 @@ impl World {
             Reservation,
             GraphPool,
             Graph,
+            Announced,
         ];
         let kind = kinds[usize::from(call) % kinds.len()];
         let is_of_kind = |object: &Object| {
@@ -80,11 +81,18 @@ impl World {
                     let set = [self.pick(&[Spillable], which)?.handle, bad];
                     stowmem_spillable_pin_set(set.as_ptr(), 2, 1, stream, 0, [out; 2].as_mut_ptr())
                 }
+                (Weights, 0) => stowmem_weights_get_size(bad, &mut 0),
                 (Weights, _) => stowmem_spillable_from_weights(stream, bad, 0, 1, null(), &mut out),
                 (Pending, _) => stowmem_pending_wait(bad, REST),
+                (Scratch, 0) => stowmem_scratch_get_stats(bad, [8].as_mut_ptr()),
                 (Scratch, _) => stowmem_scratch_alloc(bad, stream, 1, null(), &mut out),
+                (Event, 0) => stowmem_event_record(bad, stream),
+                (Event, 1) => stowmem_event_get_elapsed(bad, bad, &mut 0),
                 (Event, _) => stowmem_stream_wait_event(stream, bad),
+                (Reservation, 0) => stowmem_reservation_resize(bad, 0),
                 (Reservation, _) => stowmem_reservation_attach(bad, stream, 0),
+                (Announced, _) => stowmem_capture_end(bad),
+                (GraphPool, 0) => stowmem_capture_announce(bad, stream, &mut out),
                 (GraphPool, _) => stowmem_graph_capture(bad, captured_work, &mut work, &mut out),
                 _ => stowmem_graph_launch(bad, stream, null(), 0, null(), 0),
             }

@@ -5,6 +5,7 @@
 mod actions;
 mod calls;
 mod misuse;
+mod questions;
 
 use super::*;
 use calls::*;
@@ -30,6 +31,7 @@ enum Kind {
     Reservation,
     GraphPool,
     Graph,
+    Announced,
 }
 
 const BUFFERS: &[Kind] = &[
@@ -85,6 +87,7 @@ impl Kind {
             Self::Reservation => stowmem_reservation_close,
             Self::GraphPool => stowmem_graph_pool_close,
             Self::Graph => stowmem_graph_close,
+            Self::Announced => stowmem_capture_close,
             _ => stowmem_buffer_close,
         }
     }
