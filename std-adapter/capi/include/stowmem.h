@@ -154,6 +154,8 @@ typedef struct VkDeviceMemory_T VkDeviceMemory_T;
 
 typedef struct VkDevice_T VkDevice_T;
 
+typedef struct VkImage_T VkImage_T;
+
 typedef struct VkInstance_T VkInstance_T;
 
 typedef struct VkPhysicalDevice_T VkPhysicalDevice_T;
@@ -243,9 +245,14 @@ typedef struct stowmem_backend {
   // Optional. The host's pointer to an address, if the host can load and store there.
   // Adjacent addresses give adjacent pointers, aligned as they are.
   void *(*host_pointer)(void *context, uint64_t address);
-  // Optional. A backend with `host_pointer`, for the host memory that this device copies to
+  // Optional. A backend with `host_pointer` and no `flush`, for the host memory that this device copies to
   // and from. The host tier needs it.
   const struct stowmem_backend *host_memory;
+  // Caches, for memory behind `host_pointer` that is not coherent. A range may be widened to
+  // multiples of 256. This one shows the device what the host wrote.
+  stowmem_status (*flush)(void *context, uint64_t address, uint64_t bytes);
+  // Shows the host what finished work wrote.
+  stowmem_status (*invalidate)(void *context, uint64_t address, uint64_t bytes);
   // Copies: each is queued on `stream`. With no streams that is 0, and it ends before it returns.
   // This one sets `bytes` at `to`.
   stowmem_status (*fill)(void *context, uint64_t stream, uint64_t to, uint8_t byte, uint64_t bytes);
@@ -261,6 +268,8 @@ typedef struct stowmem_backend {
   stowmem_status (*copy)(void *context, uint64_t stream, uint64_t to, uint64_t from, uint64_t bytes);
   // Pages: addresses and their memory, apart. Each address and size is a multiple of this power of two.
   uint64_t page_size;
+  // Optional. The most addresses to reserve at a time, if they are scarce, unless one block needs more.
+  uint64_t reservation_bytes;
   // Reserves addresses, which cost no memory.
   stowmem_status (*reserve)(void *context, uint64_t bytes, uint64_t *address);
   // Takes back one whole reservation, in which nothing is mapped.
@@ -666,7 +675,7 @@ typedef struct stowmem_tag_stats {
 typedef struct stowmem_vulkan_place {
   // Set this to `sizeof` the struct.
   size_t size;
-  // A buffer that holds the byte's whole allocation, and its neighbours.
+  // A buffer that holds the byte's whole allocation, and its neighbours. It may be null in memory for a resource of yours.
   struct VkBuffer_T *buffer;
   // The byte's offset in `buffer`.
   uint64_t offset;
@@ -765,6 +774,12 @@ stowmem_status stowmem_buffer_alloc(const struct stowmem_stream *stream,
                                     size_t bytes,
                                     const struct stowmem_request *request,
                                     struct stowmem_buffer **out);
+
+// As `stowmem_stream_realloc`, for a plain buffer. The handle stays the same, and it never waits for the copy.
+stowmem_status stowmem_buffer_realloc(const struct stowmem_buffer *buffer,
+                                      const struct stowmem_stream *stream,
+                                      size_t bytes,
+                                      const struct stowmem_request *request);
 
 // Frees the memory, or ends the pin, after the work queued on the streams that used it.
 // It never waits for them. Null is ignored.
@@ -921,6 +936,17 @@ stowmem_status stowmem_stream_calloc(const struct stowmem_stream *stream,
                                      const struct stowmem_request *request,
                                      void **out);
 
+// Gives the allocation at `*ptr` a length of `bytes`, and keeps as much of its contents as fits.
+// It stays in place if it can. Otherwise it moves, with its tag and budget unless `request` names
+// others, and `*ptr` is changed. Null is an allocation of 0 bytes, before or after.
+//
+// Memory that the host can touch is ready when this returns, as with `stowmem_stream_calloc`.
+// Other memory is copied in stream order. After a failure, `*ptr` is still yours.
+stowmem_status stowmem_stream_realloc(const struct stowmem_stream *stream,
+                                      void **ptr,
+                                      size_t bytes,
+                                      const struct stowmem_request *request);
+
 // Gives the length that was asked for the allocation that starts at `ptr`; 0 for null.
 stowmem_status stowmem_get_size(const struct stowmem_device *device,
                                 const void *ptr,
@@ -978,6 +1004,13 @@ void *stowmem_malloc_with(size_t size,
 // # Safety
 // As `stowmem_malloc`.
 void *stowmem_calloc(size_t count, size_t size, int device, void *stream);
+
+// As `stowmem_stream_realloc`, for what `stowmem_malloc` gave. Null means failure, and `ptr` is
+// then still yours. A size of 0 keeps an address of its own.
+//
+// # Safety
+// As `stowmem_malloc`, and `ptr` is not used again unless this fails.
+void *stowmem_realloc(void *ptr, size_t size, int device, void *stream);
 
 // Frees what `stowmem_malloc` gave, after the work queued on `stream` and on the
 // stream that allocated it. `size` is only a hint. Null is ignored.
@@ -1215,6 +1248,16 @@ stowmem_status stowmem_vulkan_locate(const struct stowmem_device *device,
 stowmem_status stowmem_vulkan_get_handles(const struct stowmem_device *device,
                                           struct stowmem_vulkan_handles *out);
 
+// Allocates what a `VkImage` or a `VkBuffer` of yours needs: pass one, and null for the other. Bind
+// it at the `memory` and `memory_offset` that `stowmem_vulkan_locate` gives. Don't fill, copy or
+// spill that memory through stowmem, and destroy the resource when you close it. The resource is
+// neither sparse nor disjoint, and `request` may be null.
+stowmem_status stowmem_vulkan_alloc_for(const struct stowmem_stream *stream,
+                                        struct VkImage_T *image,
+                                        struct VkBuffer_T *buffer,
+                                        const struct stowmem_request *request,
+                                        struct stowmem_buffer **out);
+
 // Queues the commands that `record` records, before this returns. They come after the stream's
 // earlier work and before its later work, with no barrier from you. `record` leaves the command
 // buffer recording, and can use no handle of stowmem's: locate your memory first.
@@ -1296,6 +1339,12 @@ stowmem_status stowmem_stream_copy(const struct stowmem_stream *stream,
 stowmem_status stowmem_stream_upload(const struct stowmem_stream *stream,
                                      struct stowmem_range to,
                                      const void *from);
+
+// As `stowmem_stream_upload`, without waiting for the stream, if the backend has host memory for
+// the bytes to wait in. `from` is yours again when this returns.
+stowmem_status stowmem_stream_queue_upload(const struct stowmem_stream *stream,
+                                           struct stowmem_range to,
+                                           const void *from);
 
 // Copies the range to the host after the stream's queued work, and blocks until it is there.
 stowmem_status stowmem_stream_download(const struct stowmem_stream *stream,

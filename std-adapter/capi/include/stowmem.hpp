@@ -148,6 +148,7 @@ struct stream : detail::owner<stowmem_stream, stowmem_stream_close> {
   void fill(stowmem_range to, uint8_t byte) const { check(stowmem_stream_fill(get(), to, byte)); }
   void copy(stowmem_range to, stowmem_range from) const { check(stowmem_stream_copy(get(), to, from)); }
   void upload(stowmem_range to, const void* from) const { check(stowmem_stream_upload(get(), to, from)); }
+  void queue_upload(stowmem_range to, const void* from) const { check(stowmem_stream_queue_upload(get(), to, from)); }
   void download(void* to, stowmem_range from) const { check(stowmem_stream_download(get(), to, from)); }
   const void* reads(stowmem_range range) const { return detail::get<const void*>(stowmem_stream_reads, get(), range); }
   void* writes(stowmem_range range) const { return detail::get<void*>(stowmem_stream_writes, get(), range); }
@@ -193,6 +194,9 @@ struct buffer : detail::owner<stowmem_buffer, stowmem_buffer_close> {
   operator stowmem_range() const noexcept { return range(0); }
   const void* host_reads() const { return detail::get<const void*>(stowmem_host_reads, range(0)); }
   void* host_writes() const { return detail::get<void*>(stowmem_host_writes, range(0)); }
+  void reallocate(const stowmem_stream* stream, size_t bytes, const stowmem_request* request = nullptr) const {
+    check(stowmem_buffer_realloc(get(), stream, bytes, request));
+  }
   void back(const stowmem_stream* stream, uint64_t offset, uint64_t bytes) const {
     check(stowmem_sparse_back(stream, range(offset, bytes)));
   }

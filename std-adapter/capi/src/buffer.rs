@@ -128,6 +128,24 @@ pub unsafe extern "C" fn stowmem_buffer_alloc(
     }
 }
 
+/// As `stowmem_stream_realloc`, for a plain buffer. The handle stays the same, and it never waits for the copy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_buffer_realloc(
+    buffer: *const stowmem_buffer,
+    stream: Option<&stowmem_stream>,
+    bytes: usize,
+    request: *const stowmem_request,
+) -> stowmem_status {
+    guard(|| {
+        // SAFETY: A3.
+        let (stream, request) = (stream_of(stream)?, unsafe { request_of(bytes, request) }?);
+        with_mut(buffer, |buffer| match &mut buffer.0 {
+            Memory::Plain(buffer) => Ok(stream.reallocate(buffer, request)?),
+            _ => Err(not_plain()),
+        })
+    })
+}
+
 /// Frees the memory, or ends the pin, after the work queued on the streams that used it.
 /// It never waits for them. Null is ignored.
 #[unsafe(no_mangle)]

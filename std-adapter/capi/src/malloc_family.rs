@@ -1,11 +1,12 @@
 //! What programs that are used to `malloc` expect beside it.
 
-use crate::args::give;
+use crate::args::{give, required};
 use crate::device::{device_of, stowmem_device};
 use crate::memory::{STOWMEM_REQUEST_NEVER_BLOCK, flags_of, request_of, stowmem_request};
 use crate::process::{lock, process};
 use crate::status::{Failure, STOWMEM_OUT_OF_MEMORY, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
+use std::cell::Cell;
 use std::ffi::c_void;
 use stowmem::core::Mark;
 use stowmem::{Error, MIB, Request, Stream};
@@ -64,6 +65,51 @@ pub unsafe extern "C" fn stowmem_stream_calloc(
             let request = request_of(product(count, size)?, request)?;
             Ok(alloc_cleared(stream, request, is_on_host)? as *mut c_void)
         })
+    })
+}
+
+/// Leaves in `address` the memory that the caller has afterwards, whatever the outcome.
+///
+/// # Safety
+/// If the address is out, it is the caller's to change.
+pub(crate) unsafe fn reallocate(
+    stream: &Stream,
+    address: &Cell<u64>,
+    request: Request<'_>,
+) -> Result<(), Error> {
+    // SAFETY: the caller's promise.
+    let mut buffer = unsafe { stream.device().buffer_from_raw(address.get()) }?;
+    let outcome = stream.reallocate(&mut buffer, request).and_then(|()| {
+        // A copy that ran later would undo what the host writes next.
+        match buffer.as_mut_slice::<u8>() {
+            Ok(_) | Err(Error::Unsupported(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    });
+    address.set(buffer.into_raw());
+    outcome
+}
+
+/// Gives the allocation at `*ptr` a length of `bytes`, and keeps as much of its contents as fits.
+/// It stays in place if it can. Otherwise it moves, with its tag and budget unless `request` names
+/// others, and `*ptr` is changed. Null is an allocation of 0 bytes, before or after.
+///
+/// Memory that the host can touch is ready when this returns, as with `stowmem_stream_calloc`.
+/// Other memory is copied in stream order. After a failure, `*ptr` is still yours.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_stream_realloc(
+    stream: Option<&stowmem_stream>,
+    ptr: *mut *mut c_void,
+    bytes: usize,
+    request: *const stowmem_request,
+) -> stowmem_status {
+    // SAFETY: A3, and the memory is the caller's to change.
+    guard(|| unsafe {
+        let ptr = required(ptr.as_mut(), "the pointer's address")?;
+        let address = Cell::new(*ptr as u64);
+        let outcome = reallocate(stream_of(stream)?, &address, request_of(bytes, request)?);
+        *ptr = address.get() as *mut c_void;
+        Ok(outcome?)
     })
 }
 

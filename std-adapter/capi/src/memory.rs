@@ -46,7 +46,17 @@ pub(crate) unsafe fn request_of<'a>(
     bytes: usize,
     options: *const stowmem_request,
 ) -> Result<Request<'a>, Failure> {
-    let mut request = Request::new(bytes as u64);
+    // SAFETY: the caller's promise is the same.
+    unsafe { with_options(Request::new(bytes as u64), options) }
+}
+
+/// # Safety
+/// As [`request_of`].
+#[inline]
+pub(crate) unsafe fn with_options<'a>(
+    mut request: Request<'a>,
+    options: *const stowmem_request,
+) -> Result<Request<'a>, Failure> {
     if options.is_null() {
         return Ok(request);
     }

@@ -5,14 +5,14 @@
 use crate::args::give;
 use crate::conf::Conf;
 use crate::device::stowmem_device;
-use crate::malloc_family::{alloc_cleared, product};
+use crate::malloc_family::{alloc_cleared, product, reallocate};
 use crate::memory::{request_of, stowmem_request};
 use crate::process::{lock, process};
 use crate::status::{
     Failure, STOWMEM_CAPTURING, STOWMEM_FORKED, STOWMEM_UNKNOWN_POINTER, catch, guard,
     stowmem_status,
 };
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
@@ -208,6 +208,46 @@ pub unsafe extern "C" fn stowmem_calloc(
     }))
 }
 
+/// As `stowmem_stream_realloc`, for what `stowmem_malloc` gave. Null means failure, and `ptr` is
+/// then still yours. A size of 0 keeps an address of its own.
+///
+/// # Safety
+/// As `stowmem_malloc`, and `ptr` is not used again unless this fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_realloc(
+    ptr: *mut c_void,
+    size: usize,
+    device: c_int,
+    stream: *mut c_void,
+) -> *mut c_void {
+    let (address, request) = (Cell::new(ptr as u64), (size.max(1) as u64).into());
+    // SAFETY: the caller's promises are the same.
+    match unsafe {
+        on_stream(device, stream, |stream| {
+            reallocate(stream, &address, request)
+        })
+    } {
+        Ok(()) => {}
+        Err(failure) if address.get() == ptr as u64 => {
+            return pointer_or_null(Err(if_inherited(ptr, failure)));
+        }
+        // It has moved, and only the wait for the copy failed.
+        Err(failure) => _ = failure.shown().report(),
+    }
+    address.get() as *mut c_void
+}
+
+/// Names the likely cause when a child of a fork passes a pointer that its own device doesn't know.
+fn if_inherited(ptr: *mut c_void, failure: Failure) -> Failure {
+    if failure.status() != STOWMEM_UNKNOWN_POINTER || !HAS_INHERITED.load(Ordering::Relaxed) {
+        return failure;
+    }
+    let why = format!(
+        "{ptr:p} is not live in this child of a fork: the parent's memory is not freed or resized"
+    );
+    Failure::new(STOWMEM_FORKED, why)
+}
+
 /// Frees what `stowmem_malloc` gave, after the work queued on `stream` and on the
 /// stream that allocated it. `size` is only a hint. Null is ignored.
 ///
@@ -249,18 +289,14 @@ unsafe fn free_refused(ptr: *mut c_void, ordinal: c_int, failure: Failure) {
         _ if ptr.is_null() => Ok(()),
         // SAFETY: the caller's promise.
         STOWMEM_CAPTURING => catch(|| Ok(unsafe { device(ordinal)?.device.free_raw(ptr as u64) }?)),
-        // A child may free much of what it inherited, so that is printed once.
-        STOWMEM_UNKNOWN_POINTER if HAS_INHERITED.load(Ordering::Relaxed) => {
-            let why = format!(
-                "{ptr:p} is not live in this child of a fork: the parent's memory is not freed"
-            );
-            Failure::new(STOWMEM_FORKED, why).shown_once().report();
-            Ok(())
-        }
-        _ => Err(failure),
+        _ => Err(if_inherited(ptr, failure)),
     };
     if let Err(failure) = freed {
-        failure.shown().report();
+        match failure.status() {
+            // A child may free much of what it inherited.
+            STOWMEM_FORKED => failure.shown_once().report(),
+            _ => failure.shown().report(),
+        };
     }
 }
 

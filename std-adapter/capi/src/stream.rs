@@ -130,8 +130,9 @@ pub unsafe extern "C" fn stowmem_stream_adopt(
     out: *mut *mut stowmem_stream,
 ) -> stowmem_status {
     const PER_THREAD: RawStream = RawStream(2);
+    let is_cuda = device.is_some_and(|device| matches!(device.driver, Driver::Cuda(_)));
     let adopt = |device: &Device| match RawStream(raw as u64) {
-        PER_THREAD => Err(Error::InvalidArgument(
+        PER_THREAD if is_cuda => Err(Error::InvalidArgument(
             "the per-thread stream can only be borrowed",
         )),
         raw => {

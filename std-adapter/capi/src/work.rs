@@ -8,7 +8,7 @@ use crate::status::{Failure, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use stowmem::{Error, View, ViewMut};
+use stowmem::{Error, Stream, View, ViewMut};
 
 /// Host code for a stream to run.
 pub type stowmem_task = Option<unsafe extern "C" fn(context: *mut c_void)>;
@@ -134,12 +134,40 @@ pub unsafe extern "C" fn stowmem_stream_upload(
     to: stowmem_range,
     from: *const c_void,
 ) -> stowmem_status {
+    // SAFETY: A3.
+    unsafe { upload_by(stream, to, from, |stream, to, from| stream.upload(to, from)) }
+}
+
+/// As `stowmem_stream_upload`, without waiting for the stream, if the backend has host memory for
+/// the bytes to wait in. `from` is yours again when this returns.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_stream_queue_upload(
+    stream: Option<&stowmem_stream>,
+    to: stowmem_range,
+    from: *const c_void,
+) -> stowmem_status {
+    // SAFETY: A3.
+    unsafe {
+        upload_by(stream, to, from, |stream, to, from| {
+            stream.queue_upload(to, from)
+        })
+    }
+}
+
+/// # Safety
+/// `from` is null, or has as many bytes as the range.
+unsafe fn upload_by(
+    stream: Option<&stowmem_stream>,
+    to: stowmem_range,
+    from: *const c_void,
+    upload: fn(&Stream, ViewMut<'_>, &[u8]) -> Result<(), Error>,
+) -> stowmem_status {
     guard(|| {
         with_mut(to.buffer, |buffer| {
             let to = buffer.view_mut(to)?;
-            // SAFETY: A3, which for `from` means as many bytes as the range has.
+            // SAFETY: the caller's promise.
             let from = unsafe { array(from.cast::<u8>(), to.len() as usize, "the source") }?;
-            Ok(stream_of(stream)?.upload(to, from)?)
+            Ok(upload(stream_of(stream)?, to, from)?)
         })
     })
 }

@@ -103,6 +103,43 @@ static void calloc_is_zero_when_it_returns_and_wipes_nothing_later(void) {
   REFUSED(STOWMEM_OUT_OF_MEMORY, "elements", stowmem_stream_calloc(stream, SIZE_MAX / 2 + 2, 2, NULL, &memory));
 }
 
+static void realloc_keeps_contents_and_budget_and_undoes_nothing_later(void) {
+  stowmem_budget *budget;
+  stowmem_buffer *buffer, *neighbours[2];
+  OK(stowmem_budget_create("column", 10 * MIB, NULL, &budget));
+  stowmem_request request = {.size = sizeof request, .budget = budget};
+  stowmem_budget_stats stats = {.size = sizeof stats};
+  void *memory = NULL;
+  neighbours[0] = filled(stream, 2 * MIB, 1);
+  OK(stowmem_stream_realloc(stream, &memory, 2 * MIB, &request));
+  neighbours[1] = filled(stream, 2 * MIB, 1);
+  void *was = memory;
+  OK(stowmem_buffer_from_pointer(device, memory, &buffer));
+  OK(stowmem_stream_run(stream, nap, NULL));
+  OK(stowmem_stream_fill(stream, whole(buffer), 4));
+  OK(stowmem_stream_queue_upload(other, (stowmem_range){buffer, 1, 1}, "q"));
+  OK(stowmem_buffer_into_pointer(buffer, &memory));
+
+  REFUSED(STOWMEM_OVER_LIMIT, "column", stowmem_stream_realloc(stream, &memory, 11 * MIB, NULL));
+  EXPECT(stowmem_stream_realloc(stream, &memory, SIZE_MAX, NULL) == STOWMEM_OUT_OF_MEMORY && memory == was);
+  OK(stowmem_stream_realloc(stream, &memory, 7 * MIB, NULL));
+  EXPECT(memory != was && stowmem_stream_realloc(stream, &was, 1, NULL) == STOWMEM_UNKNOWN_POINTER);
+  if (is_host) EXPECT(((char *)memory)[0]++ == 4);
+  OK(stowmem_budget_get_stats(budget, &stats));
+  EXPECT(stats.used_bytes == 7 * MIB);
+
+  OK(stowmem_buffer_from_pointer(device, memory, &buffer));
+  OK(stowmem_buffer_realloc(buffer, other, 2 * MIB - 1, NULL));
+  EXPECT(info_of(buffer).pointer == memory && info_of(buffer).bytes == 2 * MIB - 1);
+  EXPECT(byte_at(stream, buffer, 0) == 4 + is_host && byte_at(stream, buffer, 1) == 'q' && byte_at(stream, buffer, 2 * MIB - 2) == 4);
+  OK(stowmem_buffer_into_pointer(buffer, &memory));
+  OK(stowmem_stream_realloc(stream, &memory, 0, NULL));
+  OK(stowmem_budget_get_stats(budget, &stats));
+  EXPECT(memory == NULL && stats.used_bytes == 0);
+  for (int i = 0; i < 2; i++) OK(stowmem_buffer_close(neighbours[i]));
+  OK(stowmem_budget_close(budget));
+}
+
 static void note_refusal(void *status) { *(stowmem_status *)status = stowmem_stream_synchronize(stream); }
 
 static void events_order_and_time_work_and_a_task_cannot_call_in(void) {
@@ -295,6 +332,7 @@ int main(void) {
     OK(stowmem_stream_create(device, 0, &stream));
     OK(stowmem_stream_create(device, 0, &other));
     calloc_is_zero_when_it_returns_and_wipes_nothing_later();
+    realloc_keeps_contents_and_budget_and_undoes_nothing_later();
     fills_and_copies_are_ordered_across_streams_and_stay_in_bounds();
     pinned_host_memory_takes_queued_copies();
     a_buffer_and_a_pointer_turn_into_each_other();

@@ -17,7 +17,7 @@ typedef struct operation {
 
 static struct {
   uint64_t serial, live, destroyed, capturing, calls_until_failure;
-  uint64_t misalign_by, fill_short_by;
+  uint64_t misalign_by, fill_short_by, last_reserved;
   stowmem_status failure, called_back;
   stowmem_device *to_call;
   operation captured[16];
@@ -91,6 +91,7 @@ static stowmem_status reserve(void *context, uint64_t bytes, uint64_t *address) 
   MAY_FAIL;
   char *start = bytes >> 44 ? MAP_FAILED : mmap(NULL, bytes + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return -12;
+  chip.last_reserved = bytes;
   uint64_t skipped = -(uintptr_t)start % PAGE;
   if (skipped) munmap(start, skipped);
   munmap(start + skipped + bytes, PAGE - skipped);
@@ -242,6 +243,48 @@ static void a_table_with_a_gap_is_refused_and_an_older_one_is_understood(void) {
   EXPECT(chip.destroyed == 1);
 }
 
+// The host sees the chip's memory through a cache, which nothing but these two keeps current.
+static char memory[4 * MIB] __attribute__((aligned(MIB))), cache[4 * MIB] __attribute__((aligned(MIB)));
+
+static void *cached(void *context, uint64_t address) { return cache + ((char *)AT(address) - memory); }
+static stowmem_status flush(void *context, uint64_t at, uint64_t bytes) { return !memcpy(AT(at), cached(context, at), bytes); }
+static stowmem_status invalidate(void *context, uint64_t at, uint64_t bytes) { return !memcpy(cached(context, at), AT(at), bytes); }
+static stowmem_status give_all(void *context, uint64_t bytes, uint64_t alignment, uint64_t *address, uint64_t *note) {
+  return *address = (uintptr_t)memory, STOWMEM_OK;
+}
+static stowmem_status take_all(void *context, uint64_t address, uint64_t bytes, uint64_t note) { return STOWMEM_OK; }
+
+static void memory_that_is_not_coherent_is_flushed_and_invalidated(void) {
+  stowmem_backend backend = {.size = sizeof backend, .acquire = give_all, .release = take_all, SET(flush)};
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "lacks invalidate", open_on(&backend));
+  backend.invalidate = invalidate;
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "lacks host_pointer", open_on(&backend));
+  backend.host_pointer = cached;
+  OK(open_on(&backend));
+  OK(stowmem_stream_create(device, 0, &stream));
+  stowmem_buffer *buffer;
+  void *pointer;
+  OK(stowmem_buffer_alloc(stream, 3, NULL, &buffer));
+  OK(stowmem_stream_upload(stream, whole(buffer), "abc"));
+  char *on_chip = info_of(buffer).pointer;
+  EXPECT(on_chip[2]++ == 'c' && byte_at(stream, buffer, 2) == 'd');
+  REFUSED(STOWMEM_UNSUPPORTED, "not coherent", stowmem_host_writes(whole(buffer), &pointer));
+  OK(stowmem_buffer_close(buffer));
+  close_all();
+}
+
+static void scarce_addresses_are_reserved_sparingly(void) {
+  stowmem_backend backend = FULL;
+  backend.reservation_bytes = MIB;
+  void *block;
+  OK(open_on(&backend));
+  OK(stowmem_stream_create(device, 0, &stream));
+  OK(stowmem_stream_alloc(stream, 1, NULL, &block));
+  EXPECT(chip.last_reserved == MIB);
+  OK(stowmem_stream_free(stream, block, 0));
+  close_all();
+}
+
 static void count(void *calls) { ++*(int *)calls; }
 
 static void optional_functions_are_reached_and_none_can_call_back_in(void) {
@@ -317,6 +360,8 @@ static void each_function_may_fail_and_nothing_is_lost(void) {
 int main(void) {
   the_contract_suite_passes_a_sound_backend_and_names_a_fault();
   a_table_with_a_gap_is_refused_and_an_older_one_is_understood();
+  memory_that_is_not_coherent_is_flushed_and_invalidated();
+  scarce_addresses_are_reserved_sparingly();
   optional_functions_are_reached_and_none_can_call_back_in();
   each_function_may_fail_and_nothing_is_lost();
   return 0;

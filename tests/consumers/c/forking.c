@@ -47,6 +47,7 @@ static void use_what_was_inherited(void) {
   stowmem_device *own;
   OK(stowmem_plugin_device(0, &own));
   REFUSED(STOWMEM_UNKNOWN_POINTER, "fork", stowmem_get_size(own, inherited, &bytes));
+  EXPECT(!stowmem_realloc(inherited, 9999, 0, NULL) && stowmem_last_status() == STOWMEM_FORKED);
   stowmem_clear_error();
   stowmem_free(inherited, 0, 0, NULL);
   EXPECT(stowmem_last_status() == STOWMEM_FORKED);
@@ -56,8 +57,8 @@ static void work_once(const stowmem_stream *on) {
   stowmem_spillable *spillable;
   stowmem_buffer *pin;
   char *memory = stowmem_calloc(1000, 3, 0, NULL);
-  EXPECT(memory && memory[2999] == 0);
-  stowmem_free(memory, 3000, 0, NULL);
+  EXPECT(memory && (memory = stowmem_realloc(memory, 5000, 0, NULL)) && memory[2999] == 0);
+  stowmem_free(memory, 5000, 0, NULL);
   OK(stowmem_spillable_alloc(on, 4096, NULL, &spillable));
   OK(stowmem_spillable_pin(spillable, on, STOWMEM_PIN_WRITE, &pin));
   OK(stowmem_stream_fill(on, whole(pin), 1));

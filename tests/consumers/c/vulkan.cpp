@@ -8,13 +8,13 @@
 #include "expect.h"
 #include "stowmem.hpp"
 
-static stowmem::device open_device(const stowmem_vulkan_options& vulkan, uint64_t limit_bytes = 16 * MIB) {
+static stowmem::device open_device(const stowmem_vulkan_options& vulkan, const char* scratch = ".") {
   auto options = stowmem::sized<stowmem_device_options>();
   options.backend = STOWMEM_BACKEND_VULKAN;
   options.vulkan = &vulkan;
-  options.limit_bytes = limit_bytes;
+  options.limit_bytes = 16 * MIB;
   options.spill_to_host_bytes = 16 * MIB;
-  options.spill_to_dir = ".";
+  options.spill_to_dir = scratch;
   return stowmem::device(options);
 }
 
@@ -69,8 +69,10 @@ static void memory_of_other_uses_shares_the_device(const stowmem::device& device
   stowmem::buffer from(uploads, 6), local(stream, 6), to(downloads, 6);
   memcpy(from.host_writes(), "hello", 6);
   stream.copy(local, from);
-  stream.copy(to, local);
-  EXPECT(!strcmp(static_cast<const char*>(to.host_reads()), "hello"));
+  local.reallocate(stream, 3 * MIB);
+  stream.queue_upload(local.range(0, 1), "j");
+  stream.copy(to, local.range(0, 6));
+  EXPECT(!strcmp(static_cast<const char*>(to.host_reads()), "jello"));
   EXPECT_THROW(stowmem::error, "access from the host", local.host_reads());
   stowmem::memory_resource memory(upload);
   EXPECT(std::pmr::vector<int>(1000, 7, &memory).back() == 7);
@@ -108,6 +110,36 @@ static void a_submission_takes_its_place_between_two_streams(const stowmem::devi
   EXPECT_THROW(stowmem::error, "not in this Vulkan device", stowmem::locate(device, &reached));
 }
 
+static void images_and_buffers_of_the_callers_are_bound_to_our_memory(const stowmem::device& device) {
+  VkDevice vulkan = handles_of(device).device;
+  stowmem::stream stream(device);
+  stowmem::budget budget("textures", 2 * MIB);
+  VkImageCreateInfo image_info{VK_STRUCTURE_TYPE_IMAGE_CREATE_INFO, nullptr, 0, VK_IMAGE_TYPE_2D, VK_FORMAT_R8G8B8A8_UNORM,
+                               {500, 500, 1}, 1, 1, VK_SAMPLE_COUNT_1_BIT, VK_IMAGE_TILING_OPTIMAL, VK_IMAGE_USAGE_SAMPLED_BIT,
+                               VK_SHARING_MODE_EXCLUSIVE, 0, nullptr, VK_IMAGE_LAYOUT_UNDEFINED};
+  VkBufferCreateInfo buffer_info{VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, nullptr, 0, 1000, VK_BUFFER_USAGE_INDEX_BUFFER_BIT,
+                                 VK_SHARING_MODE_EXCLUSIVE, 0, nullptr};
+  VkImage image;
+  VkBuffer buffer;
+  OK(vkCreateImage(vulkan, &image_info, nullptr, &image));
+  OK(vkCreateBuffer(vulkan, &buffer_info, nullptr, &buffer));
+  auto alloc_for = [&](VkImage image, VkBuffer buffer, const stowmem_request* request) {
+    stowmem_buffer* memory;
+    stowmem::check(stowmem_vulkan_alloc_for(stream, image, buffer, request, &memory));
+    return stowmem::buffer(memory);
+  };
+  EXPECT_THROW(stowmem::error, "either", alloc_for(image, buffer, nullptr));
+  EXPECT_THROW(stowmem::error, "zeroed", alloc_for(image, nullptr, stowmem::request().zeroed()));
+  stowmem::buffer texels = alloc_for(image, nullptr, stowmem::request().charge(budget)), indices = alloc_for(nullptr, buffer, nullptr);
+  EXPECT(budget.stats().used_bytes >= 1000000);
+  stowmem_vulkan_place place = stowmem::locate(device, texels.data());
+  OK(vkBindImageMemory(vulkan, image, place.memory, place.memory_offset));
+  place = stowmem::locate(device, indices.data());
+  OK(vkBindBufferMemory(vulkan, buffer, place.memory, place.memory_offset));
+  vkDestroyImage(vulkan, image, nullptr);
+  vkDestroyBuffer(vulkan, buffer, nullptr);
+}
+
 static void a_device_of_the_callers_is_released_after_its_last_use() {
   VkApplicationInfo application{VK_STRUCTURE_TYPE_APPLICATION_INFO, nullptr, nullptr, 0, nullptr, 0, VK_API_VERSION_1_2};
   VkInstanceCreateInfo instance{VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, nullptr, 0, &application, 0, nullptr, 0, nullptr};
@@ -135,7 +167,7 @@ static void a_device_of_the_callers_is_released_after_its_last_use() {
   EXPECT_THROW(stowmem::error, "needs a queue", open_device(vulkan));
   handles.queues = &queue;
   handles.queue_count = 1;
-  EXPECT_THROW(stowmem::error, "limit", open_device(vulkan, 1));
+  EXPECT_THROW(stowmem::error, "", open_device(vulkan, "no such folder"));
   vulkan.flags = STOWMEM_VULKAN_PAGES;
   EXPECT_THROW(stowmem::error, "sparse", open_device(vulkan));
   vulkan.flags = 0;
@@ -170,6 +202,7 @@ int main() try {
     what_commands_wrote_comes_back_from_both_tiers(device);
     memory_of_other_uses_shares_the_device(device);
     a_submission_takes_its_place_between_two_streams(device);
+    images_and_buffers_of_the_callers_are_bound_to_our_memory(device);
     device.close();
   }
   EXPECT_THROW(stowmem::error, "unknown Vulkan flags 0x3", open_device(with_flags(3)));

@@ -37,6 +37,14 @@ unsafe extern "C" {
     fn stowmem_plugin_device(ordinal: i32, out: &mut Handle) -> i32;
     fn stowmem_malloc(bytes: usize, ordinal: i32, raw: Handle) -> u64;
     fn stowmem_malloc_with(bytes: usize, ordinal: i32, raw: Handle, request: Words) -> u64;
+    fn stowmem_calloc(count: usize, size: usize, ordinal: i32, raw: Handle) -> u64;
+    fn stowmem_realloc(address: u64, bytes: usize, ordinal: i32, raw: Handle) -> u64;
+    fn stowmem_stream_realloc(
+        stream: Handle,
+        address: &mut u64,
+        bytes: usize,
+        request: Words,
+    ) -> i32;
     fn stowmem_free(address: u64, bytes: usize, ordinal: i32, raw: Handle);
     fn stowmem_clear_error();
     fn stowmem_last_status() -> i32;
@@ -189,6 +197,7 @@ impl World {
         self.by_ordinal = self.is_plugin && kind < 192;
         let chosen = usize::from(a).checked_rem(self.live.len());
         match (kind % 16, chosen) {
+            (6, Some(index)) => self.realloc(stream, index, size(LIMIT / 2, b)),
             (0..=6, _) => self.alloc(stream, size(LIMIT / 2, a), b, c),
             (7..=10, Some(index)) => {
                 let hint = [self.live[index].len, 0, u64::MAX, size(LIMIT, c)];
@@ -228,6 +237,10 @@ impl World {
         let (len, words, mut address) = (len as usize, request.map_or(null(), <[_]>::as_ptr), 1);
         let status = match (self.by_ordinal, request) {
             (false, _) => unsafe { stowmem_stream_alloc(stream, len, words, &mut address) },
+            (true, None) if len < 4096 && len % 2 == 1 => status_of(|| {
+                address = unsafe { stowmem_calloc(len, 1, 0, raw(stream)) };
+                assert!(address == 0 || unsafe { *(address as *const u8).add(len - 1) } == 0);
+            }),
             (true, None) => status_of(|| address = unsafe { stowmem_malloc(len, 0, raw(stream)) }),
             (true, Some(_)) => {
                 status_of(|| address = unsafe { stowmem_malloc_with(len, 0, raw(stream), words) })
@@ -273,9 +286,7 @@ impl World {
             return self.counts.add("exhaustion", true);
         }
         assert_eq!(address % align.max(256), 0);
-        let range = address..address + len;
-        let is_apart = |live: &Live| !overlap(&range, &(live.address..live.address + live.len));
-        assert!(self.live.iter().all(is_apart));
+        assert!(self.is_free(address, len));
         let live = Live {
             address,
             len,
@@ -290,6 +301,44 @@ impl World {
         self.counts.add("allocations", true);
         self.counts.add("stowmem_malloc", self.by_ordinal);
         self.live.push(live);
+    }
+
+    /// The host looks at once, with no wait of its own.
+    fn realloc(&mut self, stream: Handle, index: usize, len: u64) {
+        let mut live = self.live.remove(index);
+        let mut address = live.address;
+        let status =
+            match self.by_ordinal {
+                false => unsafe { stowmem_stream_realloc(stream, &mut address, len as _, null()) },
+                true => status_of(|| {
+                    match unsafe { stowmem_realloc(address, len as _, 0, raw(stream)) } {
+                        0 => {}
+                        moved => address = moved,
+                    }
+                }),
+            };
+        expect(status, &[OK, OVER_LIMIT]);
+        assert!(status == OK || address == live.address && len > live.len);
+        self.counts
+            .add("reallocations that moved", address != live.address);
+        live.address = address;
+        if status == OK {
+            let kept = if len < live.len { 1 } else { 2 };
+            assert!(
+                live.ends()[..kept]
+                    .iter()
+                    .all(|&end| unsafe { *end } == live.byte)
+            );
+            live.len = len;
+            unsafe { *live.ends()[1] = live.byte };
+        }
+        assert!(self.is_free(address, live.len));
+        self.live.push(live);
+    }
+
+    fn is_free(&self, address: u64, len: u64) -> bool {
+        let range = address..address + len;
+        (self.live.iter()).all(|live| !overlap(&range, &(live.address..live.address + live.len)))
     }
 
     fn free(&mut self, stream: Handle, index: usize, hint: u64) {
@@ -336,6 +385,9 @@ impl World {
                 if self.live.iter().all(|live| live.address != address) {
                     expect(self.call_free(stream, address, detail), &[UNKNOWN_POINTER]);
                     let status = unsafe { stowmem_record_use(self.device, address, stream) };
+                    expect(status, &[UNKNOWN_POINTER]);
+                    let status =
+                        unsafe { stowmem_stream_realloc(stream, &mut { address }, 1, null()) };
                     expect(status, &[UNKNOWN_POINTER]);
                 }
             }

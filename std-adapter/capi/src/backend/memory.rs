@@ -73,6 +73,11 @@ impl CustomBackend {
         if !backend.table.host_memory.is_null() {
             let host = of(backend.table.host_memory)?;
             required(host.table.host_pointer, "host_pointer of host_memory")?;
+            if host.table.flush.is_some() {
+                return Err(Failure::invalid(
+                    "host_memory must be coherent, and so have no flush",
+                ));
+            }
             backend.host_memory = Some(Box::new(host));
         }
         Ok(backend)
@@ -196,12 +201,28 @@ unsafe impl HostAccess for CustomBackend {
         });
         (pointer.expect("the backend's host_pointer gives null for its own memory")).cast()
     }
+
+    fn is_coherent(&self) -> bool {
+        self.table.flush.is_none()
+    }
+
+    unsafe fn flush(&self, address: u64, size: u64) -> Result<(), Error> {
+        (self.table.flush).map_or(Ok(()), |_| call!(self, flush(address, size)))
+    }
+
+    unsafe fn invalidate(&self, address: u64, size: u64) -> Result<(), Error> {
+        (self.table.invalidate).map_or(Ok(()), |_| call!(self, invalidate(address, size)))
+    }
 }
 
 // SAFETY: the header asks the functions for what the trait promises.
 unsafe impl Pages for CustomBackend {
     fn page_size(&self) -> u64 {
         self.table.page_size
+    }
+
+    fn reservation_hint(&self) -> Option<u64> {
+        Some(self.table.reservation_bytes).filter(|&bytes| bytes != 0)
     }
 
     fn reserve(&self, size: u64) -> Result<u64, Error> {

@@ -40,9 +40,15 @@ pub struct stowmem_backend {
     /// Optional. The host's pointer to an address, if the host can load and store there.
     /// Adjacent addresses give adjacent pointers, aligned as they are.
     pub host_pointer: Option<unsafe extern "C" fn(context: *mut c_void, address: u64) -> *mut c_void>,
-    /// Optional. A backend with `host_pointer`, for the host memory that this device copies to
+    /// Optional. A backend with `host_pointer` and no `flush`, for the host memory that this device copies to
     /// and from. The host tier needs it.
     pub host_memory: *const stowmem_backend,
+
+    /// Caches, for memory behind `host_pointer` that is not coherent. A range may be widened to
+    /// multiples of 256. This one shows the device what the host wrote.
+    pub flush: Option<unsafe extern "C" fn(context: *mut c_void, address: u64, bytes: u64) -> stowmem_status>,
+    /// Shows the host what finished work wrote.
+    pub invalidate: Option<unsafe extern "C" fn(context: *mut c_void, address: u64, bytes: u64) -> stowmem_status>,
 
     /// Copies: each is queued on `stream`. With no streams that is 0, and it ends before it returns.
     /// This one sets `bytes` at `to`.
@@ -56,6 +62,8 @@ pub struct stowmem_backend {
 
     /// Pages: addresses and their memory, apart. Each address and size is a multiple of this power of two.
     pub page_size: u64,
+    /// Optional. The most addresses to reserve at a time, if they are scarce, unless one block needs more.
+    pub reservation_bytes: u64,
     /// Reserves addresses, which cost no memory.
     pub reserve: Option<unsafe extern "C" fn(context: *mut c_void, bytes: u64, address: *mut u64) -> stowmem_status>,
     /// Takes back one whole reservation, in which nothing is mapped.
@@ -127,6 +135,10 @@ impl stowmem_backend {
         let uses_streams =
             self.begin_capture.is_some() || self.enqueue.is_some() || self.get_elapsed.is_some();
         require! { true, acquire, release }
+        require! { false, flush, invalidate }
+        if self.flush.is_some() {
+            require! { true, host_pointer }
+        }
         require! { false, fill, upload, download, copy }
         require! { self.page_size != 0, reserve, unreserve, create_chunk, destroy_chunk, map, unmap }
         require! {

@@ -1,6 +1,7 @@
 //! Vulkan devices: opening or joining one, and the way from stowmem's memory and streams to its handles.
 
 mod open;
+mod resources;
 mod work;
 
 pub(crate) use open::{VulkanDriver, stowmem_vulkan_options};
@@ -8,8 +9,10 @@ pub(crate) use open::{VulkanDriver, stowmem_vulkan_options};
 use crate::args::{Growable, write};
 use crate::device::{admitted, stowmem_device};
 use crate::status::{Failure, STOWMEM_UNSUPPORTED, guard, stowmem_status};
+use crate::stream::{stowmem_stream, stream_of};
 use open::stowmem_vulkan_handles;
 use std::ffi::c_void;
+use stowmem::Stream;
 use stowmem_vulkan::Vulkan;
 use stowmem_vulkan::ash::vk::Handle;
 
@@ -22,6 +25,7 @@ pub struct VkQueue_T(());
 pub struct VkCommandBuffer_T(());
 pub struct VkSemaphore_T(());
 pub struct VkBuffer_T(());
+pub struct VkImage_T(());
 pub struct VkDeviceMemory_T(());
 
 fn to_c<T>(handle: impl Handle) -> *mut T {
@@ -40,13 +44,19 @@ fn vulkan_of(device: Option<&stowmem_device>) -> Result<&Vulkan, Failure> {
     admitted(device)?.driver.vulkan().ok_or_else(not_vulkan)
 }
 
+fn vulkan_stream(stream: Option<&stowmem_stream>) -> Result<(&Vulkan, &Stream), Failure> {
+    let vulkan = stream.and_then(|stream| stream.driver.vulkan());
+    let stream = stream_of(stream)?;
+    Ok((vulkan.ok_or_else(not_vulkan)?, stream))
+}
+
 /// Where a byte lies, in Vulkan's terms. The handles live for as long as its allocation does.
 #[repr(C)]
 #[derive(Default)]
 pub struct stowmem_vulkan_place {
     /// Set this to `sizeof` the struct.
     pub size: usize,
-    /// A buffer that holds the byte's whole allocation, and its neighbours.
+    /// A buffer that holds the byte's whole allocation, and its neighbours. It may be null in memory for a resource of yours.
     pub buffer: *mut VkBuffer_T,
     /// The byte's offset in `buffer`.
     pub offset: u64,

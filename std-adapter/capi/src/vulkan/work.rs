@@ -1,21 +1,13 @@
 //! The caller's own commands and submissions, in order with a stream.
 
-use super::{VkCommandBuffer_T, VkSemaphore_T, from_c, not_vulkan, to_c, vulkan_of};
+use super::{VkCommandBuffer_T, VkSemaphore_T, from_c, to_c, vulkan_of, vulkan_stream};
 use crate::args::{give, required};
 use crate::callback::Callback;
 use crate::device::stowmem_device;
-use crate::status::{Failure, guard, stowmem_status};
-use crate::stream::{stowmem_stream, stream_of};
+use crate::status::{guard, stowmem_status};
+use crate::stream::stowmem_stream;
 use crate::work::stowmem_task;
 use std::ffi::c_void;
-use stowmem::RawStream;
-use stowmem_vulkan::Vulkan;
-
-fn vulkan_stream(stream: Option<&stowmem_stream>) -> Result<(&Vulkan, RawStream), Failure> {
-    let raw = stream_of(stream)?.raw();
-    let vulkan = stream.and_then(|stream| stream.driver.vulkan());
-    Ok((vulkan.ok_or_else(not_vulkan)?, raw))
-}
 
 /// Queues the commands that `record` records, before this returns. They come after the stream's
 /// earlier work and before its later work, with no barrier from you. `record` leaves the command
@@ -31,7 +23,7 @@ pub unsafe extern "C" fn stowmem_vulkan_record(
             (vulkan_stream(stream)?, required(record, "the function")?);
         // SAFETY: the caller asks for just this call, and vouches for its commands.
         Ok(unsafe {
-            vulkan.record(stream, |commands| {
+            vulkan.record(stream.raw(), |commands| {
                 Callback::Sealed.run(|| record(context, to_c(commands)))
             })
         }?)
@@ -51,7 +43,7 @@ pub unsafe extern "C" fn stowmem_vulkan_signal(
         give(semaphore, || {
             let (vulkan, stream) = vulkan_stream(stream)?;
             let value = required(std::ptr::NonNull::new(value), "the value's pointer")?;
-            let (semaphore, reached) = vulkan.signal(stream)?;
+            let (semaphore, reached) = vulkan.signal(stream.raw())?;
             value.write(reached);
             Ok(to_c(semaphore))
         })
@@ -70,7 +62,7 @@ pub unsafe extern "C" fn stowmem_vulkan_wait(
         let (vulkan, stream) = vulkan_stream(stream)?;
         required((!semaphore.is_null()).then_some(()), "the semaphore")?;
         // SAFETY: the caller promises what that asks.
-        Ok(unsafe { vulkan.wait(stream, from_c(semaphore), value) }?)
+        Ok(unsafe { vulkan.wait(stream.raw(), from_c(semaphore), value) }?)
     })
 }
 

@@ -15,6 +15,7 @@ impl World {
             14 => self.move_about(stream, a, b),
             15 => self.sleep_or_wake(a),
             16 => self.back_or_release(stream, a, b),
+            17 if c < 96 => self.reallocate(stream, a, b),
             17 => self.convert(a, b),
             18 => self.reserve(stream, a, b),
             19 => self.order(stream, a, b),
@@ -182,6 +183,10 @@ impl World {
                 }),
                 byte,
             ),
+            (1, _) if byte >= 128 => (
+                ends.map(|end| unsafe { stowmem_stream_queue_upload(stream, end, &byte) }),
+                byte,
+            ),
             (1, _) => (
                 ends.map(|end| unsafe { stowmem_stream_upload(stream, end, &byte) }),
                 byte,
@@ -261,6 +266,25 @@ impl World {
                 .then_some(())?;
         }
         self.contents[sparse.memory].is_unbacked = releases;
+        Some(())
+    }
+
+    /// A graph's target is left alone, since the graph has its address.
+    fn reallocate(&mut self, stream: Handle, which: u8, amount: u8) -> Option<()> {
+        let buffer = (self.pick(BUFFERS, which)).filter(|it| !self.has(Kind::Graph, it.memory))?;
+        let len = size(MIB, amount);
+        let status = unsafe { stowmem_buffer_realloc(buffer.handle, stream, len, null()) };
+        if buffer.kind != Kind::Plain {
+            expect(status, &[INVALID_ARGUMENT]);
+            return None;
+        }
+        self.served(status, &[]).then_some(())?;
+        let contents = &mut self.contents[buffer.memory];
+        contents.len = len;
+        let (last, byte) = (Range(buffer.handle, len - 1, 1), contents.byte?);
+        if len > 1 {
+            expect(unsafe { stowmem_stream_fill(stream, last, byte) }, &[OK]);
+        }
         Some(())
     }
 

@@ -17,6 +17,7 @@ type Work = extern "C" fn(&mut Capture, Handle) -> i32;
 unsafe extern "C" {
     pub fn stowmem_buffer_alloc(stream: Handle, bytes: u64, request: Words, out: Out) -> i32;
     pub fn stowmem_buffer_alloc_waiting(stream: Handle, bytes: u64, request: Words, ms: u64, out: Out) -> i32;
+    pub fn stowmem_buffer_realloc(buffer: Handle, stream: Handle, bytes: u64, request: Words) -> i32;
     pub fn stowmem_buffer_close(buffer: Handle) -> i32;
     pub fn stowmem_buffer_get_info(buffer: Handle, out: *mut u64) -> i32;
     pub fn stowmem_buffer_record_use(buffer: Handle, stream: Handle) -> i32;
@@ -27,6 +28,7 @@ unsafe extern "C" {
     pub fn stowmem_stream_fill(stream: Handle, to: Range, byte: u8) -> i32;
     pub fn stowmem_stream_copy(stream: Handle, to: Range, from: Range) -> i32;
     pub fn stowmem_stream_upload(stream: Handle, to: Range, from: &u8) -> i32;
+    pub fn stowmem_stream_queue_upload(stream: Handle, to: Range, from: &u8) -> i32;
     pub fn stowmem_stream_download(stream: Handle, to: &mut u8, from: Range) -> i32;
     pub fn stowmem_stream_calloc(stream: Handle, count: u64, size: u64, request: Words, out: &mut u64) -> i32;
     pub fn stowmem_get_size(device: Handle, address: u64, out: &mut u64) -> i32;
@@ -102,6 +104,7 @@ unsafe extern "C" {
     pub fn stowmem_vulkan_locate(device: Handle, address: u64, out: *mut u64) -> i32;
     pub fn stowmem_vulkan_record(stream: Handle, record: *const c_void, context: *const c_void) -> i32;
     pub fn stowmem_vulkan_signal(stream: Handle, semaphore: Out, value: &mut u64) -> i32;
+    pub fn stowmem_vulkan_alloc_for(stream: Handle, image: Handle, buffer: Handle, request: Words, out: Out) -> i32;
     pub fn stowmem_vulkan_wait(stream: Handle, semaphore: Handle, value: u64) -> i32;
     pub fn stowmem_vulkan_with_queues(device: Handle, task: *const c_void, context: *const c_void) -> i32;
 }

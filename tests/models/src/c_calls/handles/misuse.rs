@@ -72,6 +72,7 @@ impl World {
                     range,
                     Range(self.pick(BUFFERS, which)?.handle, 0, 1),
                 ),
+                (Plain, 2) if how >= 128 => stowmem_buffer_realloc(bad, stream, 1, null()),
                 (Plain, 2) => stowmem_sparse_back(stream, range),
                 (Plain, _) => stowmem_spillable_from_buffer(bad, &mut out),
                 (Spillable, 0) => stowmem_spillable_pin(bad, stream, 1, &mut out),

@@ -133,7 +133,7 @@ impl World {
             expect(stowmem_device_close(pinned), &[OK]);
             expect(
                 stowmem_stream_adopt(device, raw(stream), &mut adopted),
-                &[OK, INVALID_ARGUMENT],
+                &unless_custom,
             );
             expect(stowmem_stream_close(adopted), &[OK]);
         }
@@ -153,13 +153,14 @@ impl World {
     fn ask_for_what_it_lacks(&self, stream: Handle, which: u8) {
         let (device, mut words) = (self.device, [8]);
         let status = unsafe {
-            match which % 8 {
+            match which % 9 {
                 0 => stowmem_device_add_peer(device, which.into()),
                 1 => stowmem_device_write_recording(device, self.weights_path.as_ptr()),
                 2 => stowmem_vulkan_get_handles(device, words.as_mut_ptr()),
                 3 => stowmem_vulkan_locate(device, which.into(), words.as_mut_ptr()),
                 4 => stowmem_vulkan_record(stream, null(), null()),
                 5 => stowmem_vulkan_signal(stream, &mut null_mut(), &mut 0),
+                7 => stowmem_vulkan_alloc_for(stream, stream, null_mut(), null(), &mut null_mut()),
                 6 => stowmem_vulkan_wait(stream, stream, 1),
                 _ => stowmem_vulkan_with_queues(device, null(), null()),
             }
