@@ -22,3 +22,11 @@ validated() {
 validated cargo run --quiet --example vulkan
 validated cargo run --quiet --example vulkan -- --no-pages
 validated cargo run --quiet --release -p stowmem-cli -- replay tests/traces/graphsage_powerlaw.csv.zst --backend vulkan
+
+# With no driver, the error says so.
+said=$(VK_DRIVER_FILES=$PWD/target/no-driver.json target/debug/examples/vulkan 2>&1) && exit 1
+grep "no Vulkan driver was found" <<<"$said"
+
+# The comparison with gpu-allocator and VMA still runs. Its figures come from an optimized build.
+cargo run --quiet -p stowmem-bench --features vulkan --bin vulkan_peers -- \
+  --rounds 1 --live-mib 256 tests/traces/graphsage_powerlaw.csv.zst

@@ -5,7 +5,7 @@ mod measure;
 mod workload;
 
 use std::process::ExitCode;
-use workload::Workload;
+use workload::{Workload, traces};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -128,22 +128,6 @@ fn scale() -> Outcome<()> {
         );
     }
     Ok(())
-}
-
-fn traces(named: &[&str]) -> Outcome<Vec<Workload>> {
-    if !named.is_empty() {
-        return named.iter().map(|name| Workload::named(name)).collect();
-    }
-    let mut paths = Vec::new();
-    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../traces"))? {
-        paths.push(entry?.path().to_string_lossy().into_owned());
-    }
-    paths.sort();
-    paths
-        .iter()
-        .filter(|path| path.ends_with(".csv.zst"))
-        .map(|path| Workload::named(path))
-        .collect()
 }
 
 fn run(arguments: &[&str]) -> Outcome<()> {

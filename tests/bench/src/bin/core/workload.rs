@@ -130,3 +130,20 @@ impl Workload {
         Self::synthetic(format!("churn:{live}"), setup, replace(50_000), live)
     }
 }
+
+/// The named workloads, or with no names the bundled traces.
+pub fn traces(named: &[&str]) -> Result<Vec<Workload>, Box<dyn Error>> {
+    if !named.is_empty() {
+        return named.iter().map(|name| Workload::named(name)).collect();
+    }
+    let mut paths = Vec::new();
+    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../traces"))? {
+        paths.push(entry?.path().to_string_lossy().into_owned());
+    }
+    paths.sort();
+    paths
+        .iter()
+        .filter(|path| path.ends_with(".csv.zst"))
+        .map(|path| Workload::named(path))
+        .collect()
+}
