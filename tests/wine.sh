@@ -1,5 +1,5 @@
 #!/bin/bash
-# wine.sh ARGUMENT...: `cargo test ARGUMENT...` as Windows programs, under Wine. For Debian, as root.
+# wine.sh test|run ARGUMENT...: that Cargo command with Windows programs, under Wine. For Debian, as root.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if ! command -v wine >/dev/null || ! command -v x86_64-w64-mingw32-gcc >/dev/null; then
@@ -24,4 +24,4 @@ export CARGO_TARGET_X86_64_WIN7_WINDOWS_GNU_RUSTFLAGS="-L $CARGO_TARGET_DIR/star
 export CARGO_TARGET_X86_64_WIN7_WINDOWS_GNU_LINKER=x86_64-w64-mingw32-gcc CARGO_TARGET_X86_64_WIN7_WINDOWS_GNU_RUNNER=wine
 export WINEPREFIX=$CARGO_TARGET_DIR/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml="
 trap 'wineserver --wait' EXIT
-cargo test -Zbuild-std --target $target "$@"
+cargo "$1" -Zbuild-std --target $target "${@:2}"
