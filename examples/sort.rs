@@ -8,7 +8,7 @@
 mod backend;
 
 use std::time::Duration;
-use stowmem::{Budget, Buffer, Device, Error, KIB, MIB, PinMut, Spillable, Stream, Wait};
+use stowmem::{Array, Budget, Device, Error, KIB, MIB, PinMut, Spillable, Stream, Wait};
 
 const DEVICE_BYTES: u64 = 8 * MIB;
 const QUERIES: u64 = 20;
@@ -23,8 +23,12 @@ const RUN_ROWS: usize = RUN_BYTES as usize / size_of::<Row>();
 
 /// Stands in for a sorting kernel: sorts the rows of `runs` as one sequence, in
 /// stream order, by way of `staging`.
-fn sort_kernel(stream: &Stream, runs: &mut [PinMut], staging: &mut Buffer) -> Result<(), Error> {
-    let slot = |index: usize| index as u64 * RUN_BYTES..(index as u64 + 1) * RUN_BYTES;
+fn sort_kernel(
+    stream: &Stream,
+    runs: &mut [PinMut],
+    staging: &mut Array<Row>,
+) -> Result<(), Error> {
+    let slot = |index: usize| (index * RUN_ROWS) as u64..((index + 1) * RUN_ROWS) as u64;
     for (index, run) in runs.iter().enumerate() {
         stream.copy(staging.view_mut(slot(index))?, run)?;
     }
@@ -58,7 +62,7 @@ fn sort(stream: &Stream, rows: &mut [Row]) -> Result<(), Error> {
         .device()
         .host_memory()?
         .default_stream()
-        .alloc(2 * RUN_BYTES)?;
+        .alloc_array(2 * RUN_ROWS as u64)?;
     let mut runs: Vec<Spillable> = Vec::new();
     for rows in rows.chunks(RUN_ROWS) {
         let run = stream.alloc_spillable(RUN_BYTES)?;

@@ -22,6 +22,7 @@ pages! {
     allocators: "docs/allocators.md",
     backends: "docs/backends.md",
     budgets: "docs/budgets.md",
+    buffers: "docs/buffers.md",
     collections: "docs/collections.md",
     cuda: "docs/cuda.md",
     with_cudarc: "docs/cudarc.md",

@@ -107,6 +107,23 @@ fn a_queued_upload_neither_blocks_nor_keeps_the_callers_slice() {
 }
 
 #[test]
+fn queued_uploads_wait_for_one_another_within_the_limit_on_host_memory() {
+    on_sim(GIB, |sim, device, a, _| {
+        let host = device.host_memory().unwrap();
+        host.held_budget().set_limit(4 * MIB);
+        let mut arrays = [(); 20].map(|()| a.alloc_array::<u8>(MIB).unwrap());
+        for (byte, array) in (0u8..).zip(&mut arrays) {
+            a.queue_upload(array, &vec![byte; MIB as usize]).unwrap();
+            assert_eq!(sim.host_waits() > 0, byte >= 4);
+        }
+        assert_eq!(host.stats().peak_held_bytes, 4 * MIB);
+        for (byte, array) in (0..).zip(&arrays) {
+            assert_eq!(ends(&a, array), [byte; 2]);
+        }
+    });
+}
+
+#[test]
 fn blocking_copies_need_no_room_in_host_memory() {
     let sim = Sim::builder().host_capacity(0).build().unwrap();
     let stream = Device::new(sim).unwrap().new_stream().unwrap();
