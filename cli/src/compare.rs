@@ -87,9 +87,9 @@ impl Comparison {
         Some(self.planned? <= self.capacity?)
     }
 
-    /// The smallest device for the heap.
-    pub fn heap_needs(&self) -> Option<u64> {
-        self.rows[0].smallest
+    /// The heap's peak with no cap, and its smallest device.
+    pub fn heap_holds_and_needs(&self) -> Option<(u64, u64)> {
+        self.rows[0].peak_reserved().zip(self.rows[0].smallest)
     }
 
     pub fn table(&self) -> String {

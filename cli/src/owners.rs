@@ -70,20 +70,17 @@ pub enum Owner<'a> {
 }
 
 impl<'a> Owner<'a> {
-    pub fn of(trace: &'a Trace, life: Life) -> Self {
-        let is_earlier = (life.block as usize) < trace.blocks_before;
-        Self::named(&trace.labels[life.label]).unwrap_or(
-            match is_earlier && trace.blocks_before < trace.events.len() {
-                true => Self::Earlier,
-                false => Self::Unnamed(Some(life.size(trace))),
-            },
-        )
-    }
-
-    pub fn of_any_size(self) -> Self {
-        match self {
-            Self::Unnamed(_) => Self::Unnamed(None),
-            named => named,
+    /// Gives the owner of each of a trace's lives.
+    pub fn finder(trace: &'a Trace) -> impl Fn(Life) -> Self {
+        let has_names = (trace.blocks.iter()).any(|block| block.label != Labels::NONE);
+        move |life| {
+            let is_earlier = (life.block as usize) < trace.blocks_before;
+            Self::named(&trace.labels[life.label]).unwrap_or(
+                match is_earlier && trace.blocks_before < trace.events.len() {
+                    true => Self::Earlier,
+                    false => Self::Unnamed((!has_names).then(|| life.size(trace))),
+                },
+            )
         }
     }
 
@@ -130,18 +127,10 @@ pub fn live_at(lives: &[Life], at: usize) -> impl Iterator<Item = Life> {
 /// Who holds what once `at` events are done, the largest first.
 pub fn holders<'a>(trace: &'a Trace, lives: &[Life], at: usize) -> Vec<(Owner<'a>, Amount)> {
     let mut amounts = HashMap::<_, Amount>::new();
-    let has_names = (trace.blocks.iter()).any(|block| block.label != Labels::NONE);
+    let owner_of = Owner::finder(trace);
     for life in live_at(lives, at) {
-        let (owner, bytes) = (Owner::of(trace, life), life.size(trace));
-        let owner = if has_names {
-            owner.of_any_size()
-        } else {
-            owner
-        };
-        amounts
-            .entry(owner)
-            .or_default()
-            .add(Amount { bytes, blocks: 1 });
+        let (amount, bytes) = (amounts.entry(owner_of(life)).or_default(), life.size(trace));
+        amount.add(Amount { bytes, blocks: 1 });
     }
     let mut amounts: Vec<_> = amounts.into_iter().collect();
     amounts.sort_unstable_by_key(|&(owner, amount)| (Reverse(amount.bytes), owner));

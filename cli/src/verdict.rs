@@ -35,23 +35,6 @@ pub struct Retrial {
     pub needs: Option<u64>,
 }
 
-impl Retrial {
-    pub fn sentence(self) -> String {
-        let fits = self.fits.map(|fits| match fits {
-            true => "stowmem would have fitted this request.",
-            false => "stowmem would not have fitted it without spilling.",
-        });
-        let needs = self.needs.map(|needs| {
-            let needs = bytes(needs);
-            format!(
-                "To get this far stowmem's heap needs {needs}; the file can't say what comes after."
-            )
-        });
-        let parts: Vec<_> = fits.into_iter().chain(needs.as_deref()).collect();
-        parts.join(" ")
-    }
-}
-
 impl Verdict {
     /// The most failures that are explained one by one.
     const SHOWN: usize = 10;
@@ -116,8 +99,8 @@ impl Verdict {
                     bytes(self.peak_live)
                 )
             }
-            (None, ..) => ". On a smaller device the bytes didn't fit, and on a larger one memory \
-                was fragmented; give its size with --capacity"
+            (None, ..) => ". If the device is smaller than that, the bytes didn't fit; if not, \
+                memory was fragmented. Give its size with --capacity"
                 .to_owned(),
         };
         format!(
@@ -128,13 +111,28 @@ impl Verdict {
         )
     }
 
+    /// What came of the retrial; empty if there was none.
+    pub fn with_stowmem(&self) -> String {
+        let fits = self.retrial.and_then(|it| it.fits).zip(self.capacity);
+        let fits = fits.map(|(fits, room)| match (fits, bytes(room)) {
+            (true, room) => format!("stowmem would have fitted this request in {room}."),
+            (false, room) => {
+                format!("stowmem would not have fitted it in {room} without spilling.")
+            }
+        });
+        let needs = self.retrial.and_then(|it| it.needs).map(|needs| {
+            let needs = bytes(needs);
+            format!(
+                "To get this far stowmem's heap needs {needs}; the file can't say what comes after."
+            )
+        });
+        let parts: Vec<_> = fits.into_iter().chain(needs).collect();
+        parts.join(" ")
+    }
+
     pub fn explanation(&self) -> String {
         let by = (self.requested_by.as_ref()).map(|by| format!("It was asked for by {by}."));
-        let parts = [
-            Some(self.figures()),
-            by,
-            self.retrial.map(Retrial::sentence),
-        ];
+        let parts = [Some(self.figures()), by, Some(self.with_stowmem())];
         let parts: Vec<_> = parts.into_iter().flatten().collect();
         parts.join(" ").trim_end().to_owned()
     }

@@ -44,7 +44,8 @@ fn a_failure_names_its_request_and_what_held_the_memory() {
         .says("asked for by step (app/train.py:21)")
         .says("32.00 MiB  67%  step (app/train.py:5)\n    16.00 MiB  33%  step (app/train.py:6)")
         .says("80.00 MiB that was idle")
-        .says("lacked 52.00 MiB");
+        .says("lacked 52.00 MiB")
+        .says("would have fitted this request in 136.00 MiB");
     assert!(ran.page.contains("step (app/train.py:21)"));
 }
 
@@ -144,6 +145,16 @@ fn memory_that_grows_from_step_to_step_is_called_out() {
         let file = training(9, |step| if step == once { 50 } else { 0 }, marker);
         assert_eq!(growth(file), Value::Null);
     }
+    // Nor does it add to the figure for one.
+    for steps in [3, 4, 60] {
+        let file = training(steps, |step| if step == 1 { 900 } else { 3 }, marker);
+        assert_eq!(growth(file)["bytes_per_step"], 3 * MIB);
+    }
+    let mut log = "Action,Pointer,Size\n".to_owned();
+    for step in 9..20 {
+        log += &format!("allocate,1,7\nallocate,2,8\nallocate,{step},300\nfree,1,7\nfree,2,8\n");
+    }
+    assert_eq!(growth(log)["owners"][0]["owner"], "unnamed blocks of 300 B");
     assert_eq!(growth(training(2, |_| 3, marker)), Value::Null);
 }
 
@@ -167,6 +178,32 @@ fn diff_says_what_grew_even_when_lines_have_moved() {
     let ran = stowmem_on("diff", &files);
     ran.says("At the peak, every owner holds the same")
         .says("+900 B  0 B     900 B  \\u{1b}[2J");
+}
+
+#[test]
+fn diff_sets_a_device_against_itself() {
+    let busy = || vec![entry("alloc", 16, MIB), entry("alloc", 1 << 30, MIB)];
+    let holding = |mib| entry("alloc", 16, mib * MIB);
+    let before = snapshot(vec![], vec![busy(), vec![holding(10)]]);
+    let failed = vec![holding(30), entry("oom", 0, 5 * MIB)];
+    let after = snapshot(vec![], vec![busy(), failed]);
+    let ran = stowmem_on("diff", &[("a", &before), ("b", &after)]);
+    ran.says("before  a, device 1\nafter   b, device 1  ran out, asking for 5.00 MiB")
+        .says("10.00 MiB  30.00 MiB  +20.00 MiB");
+    let other_rank = snapshot(vec![], vec![busy()]);
+    stowmem_on("diff", &[("a", &other_rank), ("b", &after)]).says("before  a, device 0");
+}
+
+#[test]
+fn a_file_that_cannot_show_a_failure_does_not_deny_one() {
+    let state = json!({ "segments": [json_segment(1, 32, 5, 0)] }).to_string();
+    for (file, why) in [
+        (state.as_str(), "held 64.00 MiB. The file has no history"),
+        ("[[10, 2, 64, 4]]", "doesn't record failures"),
+    ] {
+        let ran = stowmem("report", file);
+        assert!(!ran.says(why).out.contains("No request failed"));
+    }
 }
 
 #[test]

@@ -71,6 +71,10 @@ fn encoding_of(start: &[u8], name: &str) -> Result<Encoding, ReadError> {
         [] => Err(ReadError::new("the file is empty")),
         [0x80, _, rest @ ..] if rest.starts_with(wrappers::OLD_SAVE_MAGIC) => Ok(Encoding::OldSave),
         [0x80, ..] => Ok(Encoding::Pickle),
+        // A dict or a list, as protocols 0 and 1 begin one.
+        [b'(', b'd' | b'l', b'p', b'0', b'\n', ..] | [b'}' | b']', b'q', 0, ..] => {
+            Ok(Encoding::Pickle)
+        }
         [b'P', b'K', 3, 4, ..] => Ok(Encoding::Zip),
         [b'(' | b'}' | b']' | b'c', ..] if stem.ends_with(".pickle") || stem.ends_with(".pkl") => {
             Ok(Encoding::Pickle)

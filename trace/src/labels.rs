@@ -14,7 +14,7 @@ pub struct Label {
     /// tag. It is empty if there is none of these.
     pub name: Rc<str>,
     /// Where `name` is the user's code, the innermost frame that it led to in a library other
-    /// than PyTorch; empty if there is none.
+    /// than PyTorch or, in a profiler's trace, the operator that it called; empty if there is neither.
     pub via: Rc<str>,
     /// The frames, innermost first.
     pub stack: Rc<[Rc<str>]>,

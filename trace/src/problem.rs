@@ -118,6 +118,13 @@ pub(super) fn read(
         }
     }
     drop(reader.lines);
+    if let [others @ .., last] = &reader.buffers[..]
+        && last.id.eq_ignore_ascii_case("total")
+        && others.iter().map(|row| u128::from(row.size)).sum::<u128>() == last.size.into()
+    {
+        let what = "took as a buffer a row that may be a spreadsheet's total";
+        reader.builder.remark(last.line, what);
+    }
     replay(&reader.buffers, &mut reader.builder)?;
     reader.builder.trace.problem = reader.buffers;
     reader.builder.finish()

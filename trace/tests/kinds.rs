@@ -145,6 +145,7 @@ fn a_profiler_trace_gives_stacks_steps_and_failures() {
         change("[memory]", 25, 16, -40, 100),
         change("[memory]", 25, 16, 40, 140),
         change("[memory]", 12, 32, 70, 100),
+        call("cpu_op", "aten::empty", 12, 1),
         call("cpu_op", "aten::mm", 11, 2),
         call("python_function", "train.py(4): step", 10, 30),
         call("user_annotation", "ProfilerStep#7", 20, 20),
@@ -152,13 +153,25 @@ fn a_profiler_trace_gives_stacks_steps_and_failures() {
     let text = format!(r#"{{"traceEvents": [{}]}}"#, events.join(","));
     let trace = Trace::read(text.as_bytes(), "", None).unwrap();
     assert_eq!(trace.live_bytes().collect::<Vec<_>>(), [30, 100, 140, 100]);
-    let stack = &trace.labels[trace.blocks[1].label].stack;
-    assert_eq!(stack.join(" < "), "aten::mm < step (train.py:4)");
+    let label = &trace.labels[trace.blocks[1].label];
+    let stack = label.stack.join(" < ");
+    assert_eq!(stack, "aten::empty < aten::mm < step (train.py:4)");
+    assert_eq!(&*label.via, "aten::mm");
     let step = &trace.annotations[0];
     assert_eq!((&*step.name, step.from, step.to), ("ProfilerStep#7", 2, 4));
     let failure = trace.failures().next().unwrap();
     assert_eq!((failure.size, failure.held), (5000, Some(900)));
     assert_eq!(&*trace.labels[failure.label].name, "step (train.py:4)");
+}
+
+#[test]
+fn a_spreadsheets_total_is_pointed_out() {
+    let notes = |last: &str| {
+        let text = format!("id,lower,upper,size\na,0,2,5\nb,1,3,6\n{last}\n");
+        Trace::read(text.as_bytes(), "", None).unwrap().notes
+    };
+    assert!(notes("Total,1,5,11")[0].contains("total: 1, at line 4"));
+    assert!(notes("total,1,5,4").is_empty() && notes("c,1,5,11").is_empty());
 }
 
 #[test]

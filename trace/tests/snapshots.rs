@@ -167,7 +167,8 @@ fn the_text_protocol_reads_too() {
     let bytes =
         b"(lp0\n(dp1\nVaddress\np2\nL139643513208832L\nsVtotal_size\np3\nI512\nsVblocks\np4\n\
         (lp5\n(dp6\nVsize\np7\nI512\nsVstate\np8\ng4\nsasa.";
-    assert_eq!(read(bytes).unwrap().addresses[0], 139_643_513_208_832);
+    let trace = stowmem_trace::Trace::read(&bytes[..], "any name", None).unwrap();
+    assert_eq!(trace.addresses[0], 139_643_513_208_832);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What would help, each with its figure. Nothing is advised that the file doesn't support.
 
 use crate::{
+    compare::Comparison,
     owners::{self, Life},
     text::{self, bytes},
     verdict::{Cause, Verdict},
@@ -62,15 +63,15 @@ pub fn after_failure(trace: &Trace, lives: &[Life], verdict: &Verdict) -> Vec<Ad
         expandable_segments(trace, idle, &why).filter(|_| suffices)
     });
     let stowmem = verdict.retrial.and_then(|retrial| {
-        let text = retrial.sentence() + &leaving_out(in_pools);
+        let text = verdict.with_stowmem() + &leaving_out(in_pools);
         Some(advice("stowmem", retrial.needs?, text))
     });
     let all = [use_less, pools, expandable, stowmem];
     all.into_iter().flatten().collect()
 }
 
-/// For a run in which nothing failed. `needs` is the heap's smallest device.
-pub fn at_peak(trace: &Trace, lives: &[Life], needs: Option<u64>) -> Vec<Advice> {
+/// For a run in which nothing failed.
+pub fn at_peak(trace: &Trace, lives: &[Life], comparison: &Comparison) -> Vec<Advice> {
     let pools = private_pools(trace, lives, trace.peak_at);
     let in_pools = pools.as_ref().map_or(0, |pools| pools.bytes);
     let held = trace.recorded_peak_reserved();
@@ -81,16 +82,22 @@ pub fn at_peak(trace: &Trace, lives: &[Life], needs: Option<u64>) -> Vec<Advice>
             .saturating_sub(in_pools);
         // Expandable segments come in pages of 20 MiB, and lose a few percent themselves.
         let is_worth_it = idle >= (trace.peak_live / 10).max(64 << 20);
-        let why = format!("PyTorch held {} more than was ever live", bytes(idle));
+        let why = format!(
+            "PyTorch held {} more than was ever live, so it saves at most that",
+            bytes(idle)
+        );
         expandable_segments(trace, idle, &why).filter(|_| is_worth_it)
     });
-    let stowmem = needs.map(|needs| {
-        let text = match held.map(|held| (needs < held - held / 100, bytes(held))) {
-            Some((true, held)) => format!("Where the program held {held}, stowmem's heap needs"),
-            Some((false, _)) => "stowmem would gain nothing: its heap needs".to_owned(),
-            None => "To run this trace, stowmem's heap needs".to_owned(),
-        };
-        let text = format!("{text} {}.{}", bytes(needs), leaving_out(in_pools));
+    // The program's own allocator might have made do with less too, so held is set against held.
+    let stowmem = comparison.heap_holds_and_needs().map(|(holds, needs)| {
+        let against = held.map(|held| format!(" where the program held {}", bytes(held)));
+        let text = format!(
+            "stowmem's heap would hold {}{}, and needs a device of {}.{}",
+            bytes(holds),
+            against.unwrap_or_default(),
+            bytes(needs),
+            leaving_out(in_pools)
+        );
         advice("stowmem", needs, text)
     });
     [pools, expandable, stowmem].into_iter().flatten().collect()
@@ -105,8 +112,8 @@ fn expandable_segments(trace: &Trace, idle: u64, why: &str) -> Option<Advice> {
         None => ", if it isn't set",
     };
     let text = format!(
-        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True{unless}. {why}. \
-         With the setting it can reuse idle memory page by page."
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True{unless}, which reuses idle memory \
+         page by page. {why}."
     );
     Some(advice("expandable_segments", idle, text))
 }

@@ -26,18 +26,20 @@ impl Growth {
     pub fn find(trace: &Trace, lives: &[Life], steps: &Steps) -> Option<Self> {
         let ends = &steps.ends;
         let samples = Some(ends.len().min(SAMPLES)).filter(|&samples| samples >= ENOUGH)?;
-        let spread = |index: usize| ends[index * (ends.len() - 1) / (samples - 1)];
-        let moments: Vec<_> = (0..samples).map(spread).collect();
+        let spread = |index: usize| index * (ends.len() - 1) / (samples - 1);
+        let sampled: Vec<_> = (0..samples).map(spread).collect();
+        let moments: Vec<_> = sampled.iter().map(|&step| ends[step]).collect();
 
+        let owner_of = Owner::finder(trace);
         let (mut held, mut total) = (HashMap::<_, Vec<u64>>::new(), vec![0; samples]);
         for &life in lives {
             let during = life.among(&moments);
             if during.is_empty() {
                 continue;
             }
-            // A cache that is replaced by a larger one has a new size at each step.
-            let owner = Owner::of(trace, life).of_any_size();
-            let series = held.entry(owner).or_insert_with(|| vec![0; samples]);
+            let series = held
+                .entry(owner_of(life))
+                .or_insert_with(|| vec![0; samples]);
             for index in during {
                 series[index] += life.size(trace);
                 total[index] += life.size(trace);
@@ -46,8 +48,9 @@ impl Growth {
 
         // Less than this is a list of losses, or the like, and explains no failure.
         let least = (trace.peak_live / 1000).clamp(1, 1 << 20);
-        let bytes = steady_rise(&total).filter(|&bytes| bytes >= least)?;
-        let rising = (held.iter()).filter_map(|(owner, held)| Some((owner, steady_rise(held)?)));
+        let rise = |series| steady_rise(series, &sampled);
+        let bytes = rise(&total).filter(|&bytes| bytes >= least)?;
+        let rising = (held.iter()).filter_map(|(owner, held)| Some((owner, rise(held)?)));
         let mut owners: Vec<_> = rising.filter(|it| it.1 >= bytes / 100).collect();
         owners.sort_unstable_by_key(|&(owner, bytes)| (Reverse(bytes), owner));
         let owners = owners.iter().take(OWNERS_SHOWN);
@@ -93,11 +96,21 @@ impl Growth {
 }
 
 /// How far a series rises, if each third of it has a higher floor than the one before, and the
-/// last is all above the first. One jump, as when an optimizer makes its state, doesn't count.
-fn steady_rise(series: &[u64]) -> Option<u64> {
+/// last is all above the first. One jump, as when an optimizer makes its state, doesn't count:
+/// the rise is at the median slope between any two of the `steps` that were sampled.
+fn steady_rise(series: &[u64], steps: &[usize]) -> Option<u64> {
     let (first, rest) = series.split_at(series.len() / 3);
     let (middle, last) = rest.split_at(rest.len() - first.len());
     let floors = [first, middle, last].map(|third| third.iter().min());
     let rises = floors.is_sorted_by(|a, b| a < b) && first.iter().max() < floors[2];
-    rises.then(|| series[series.len() - 1] - series[0])
+    rises.then(|| {
+        let over_all_steps = |from: usize, to: usize| {
+            let rise = u128::from(series[to].saturating_sub(series[from]));
+            rise * steps[steps.len() - 1] as u128 / (steps[to] - steps[from]) as u128
+        };
+        let pairs = (0..series.len()).flat_map(|to| (0..to).map(move |from| (from, to)));
+        let mut rises: Vec<_> = pairs.map(|(from, to)| over_all_steps(from, to)).collect();
+        rises.sort_unstable();
+        u64::try_from(rises[rises.len() / 2 - 1]).unwrap_or(u64::MAX)
+    })
 }

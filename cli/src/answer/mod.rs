@@ -10,12 +10,11 @@ use crate::{
     compare::Comparison,
     owners::{self, Amount, Life, Owner},
     text::{self, bytes, printable},
-    verdict::Verdict,
 };
 use advice::Advice;
 use growth::Growth;
 use serde_json::{Value, json};
-use stowmem_trace::Trace;
+use stowmem_trace::{Format, Trace};
 
 const HOLDERS_SHOWN: usize = 5;
 
@@ -40,20 +39,21 @@ impl Answer {
         let verdict = comparison.last_verdict.as_ref();
         let failure = verdict.map(|verdict| verdict.failure);
         let (at, live) = failure.map_or((trace.peak_at, trace.peak_live), |it| (it.at, it.live));
+        let (headline, explanation) = match verdict {
+            Some(verdict) => (verdict.headline(), verdict.figures()),
+            None => about_the_peak(trace),
+        };
         Self {
             at,
-            headline: verdict.map_or_else(
-                || format!("No request failed. At most {} was live.", bytes(live)),
-                Verdict::headline,
-            ),
-            explanation: verdict.map_or_else(|| about_the_peak(trace), Verdict::figures),
+            headline,
+            explanation,
             requested_by: verdict.and_then(|verdict| verdict.requested_by.clone()),
             live,
             holders: largest(&owners::holders(trace, &lives, at)),
             growth: Growth::find(trace, &lives, &steps),
             advice: match verdict {
                 Some(verdict) => advice::after_failure(trace, &lives, verdict),
-                None => advice::at_peak(trace, &lives, comparison.heap_needs()),
+                None => advice::at_peak(trace, &lives, comparison),
             },
             steps,
         }
@@ -85,7 +85,10 @@ impl Answer {
     }
 
     pub fn to_json(&self) -> Value {
-        let holder = |(owner, amount): &(String, Amount)| json!({ "owner": owner, "bytes": amount.bytes, "blocks": amount.blocks });
+        let holder = |(owner, amount): &(String, Amount)| {
+            let Amount { bytes, blocks } = amount;
+            json!({ "owner": owner, "bytes": bytes, "blocks": blocks })
+        };
         json!({
             "ops_done": self.at,
             "headline": self.headline,
@@ -99,15 +102,37 @@ impl Answer {
     }
 }
 
-fn about_the_peak(trace: &Trace) -> String {
+/// A headline and an explanation. Only a file that would show a failure says that there was none.
+fn about_the_peak(trace: &Trace) -> (String, String) {
+    let (live, held) = (bytes(trace.peak_live), trace.recorded_peak_reserved());
+    if trace.format == Format::Snapshot && trace.blocks_before == trace.events.len() {
+        let headline = format!("{live} was live when the snapshot was taken.");
+        let explanation = format!(
+            "The program held {}. The file has no history, so it can't show a failure: \
+             call torch.cuda.memory._record_memory_history() before the run.",
+            bytes(held.unwrap_or(0))
+        );
+        return (headline, explanation);
+    }
+    let shows_failures = match trace.format {
+        Format::RmmLog | Format::ProfilerTrace => true,
+        // One that was made from a profile has neither held bytes nor failures.
+        Format::Snapshot => held.is_some(),
+        _ => false,
+    };
+    let (none_failed, cannot_say) = match shows_failures {
+        true => ("No request failed. ", ""),
+        false => ("", " This kind of file doesn't record failures."),
+    };
     let when = match trace.peak_at {
-        _ if trace.blocks_before == trace.events.len() => "when the file was written".to_owned(),
         at if at <= trace.blocks_before => "when the recording began".to_owned(),
         at => format!("after operation {}", text::count(at)),
     };
-    let held = trace.recorded_peak_reserved();
     let held = held.map(|held| format!(" The program held at most {}.", bytes(held)));
-    format!("That was {when}.{}", held.unwrap_or_default())
+    (
+        format!("{none_failed}At most {live} was live."),
+        format!("That was {when}.{}{cannot_say}", held.unwrap_or_default()),
+    )
 }
 
 fn largest(holders: &[(Owner<'_>, Amount)]) -> Vec<(String, Amount)> {

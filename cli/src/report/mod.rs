@@ -132,13 +132,17 @@ impl<'a> Detail<'a> {
         let wanted = [answer.at, trace.peak_at].into_iter().chain(failures);
         let wanted: Vec<_> = wanted.chain(steps.clone().map(|step| *step.1)).collect();
         let moments = Moments::choose(trace, &self.live, &wanted, limit);
+        let request = trace.failures().last().map(|it| {
+            let (label, needed) = (names.label(it.label), it.live.saturating_add(it.size));
+            json!({ "label": label, "at": it.at, "live": it.live, "needed": needed, "room": it.capacity })
+        });
 
         json!({
             "summary": self.subject.summary,
             "blocks": trace.blocks.len(),
             "has_streams": !trace.stream_handles.is_empty(),
             "peak_at": trace.peak_at,
-            "request": trace.failures().last().map(|failure| names.label(failure.label)),
+            "request": request,
             "steps": steps.collect::<Vec<(usize, _)>>(),
             "steps_inferred": answer.steps.inferred,
             "annotations": timeline::annotations(trace, marks, names),

@@ -119,6 +119,7 @@ test("the page opens on the failure, and draws every part", () => withReport({ "
   for (const colour of ["live", "held", "recorded", "failure", "spill"]) {
     assert.ok(await pixelsOf(page, "timeline", colour) > 5, colour);
   }
+  assert.ok(await page.evaluate(() => timeline.y.most) > 100 * MIB, "the device's room is off the chart");
   assert.doesNotMatch(await page.innerText("#tree"), /scratch/);
   await press(page, "Peak");
   await shows(page, "#tree", /weights\s+1 block\s+64\.00 MiB\s+72\.7%\s+scratch/);

@@ -9,6 +9,7 @@ import json
 import pickle
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,14 @@ def read(name: str, events: int, peak_live: int) -> Any:
     return result
 
 
+def check_failure() -> None:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, suppress(RuntimeError):
+        torch.ones(1 << 20, dtype=torch.uint8).repeat(1 << 40)
+    profiler.export_chrome_trace(str(FOLDER / "failure.json.gz"))
+    [failure] = read("failure.json.gz", 2, 1 << 20)["failures"]
+    assert (failure["requested"], failure["live"], failure["requested_by"]) == (1 << 60, 1 << 20, "aten::repeat"), failure
+
+
 def check_profiler_trace(profiler: Any) -> None:
     profiler.export_chrome_trace(str(FOLDER / "trace.json"))
     events = json.loads((FOLDER / "trace.json").read_text())["traceEvents"]
@@ -67,7 +76,8 @@ def check_profiler_trace(profiler: Any) -> None:
     growth = result["answer"]["growth"]
     assert result["device"] == "cpu" and not growth["inferred"], result
     [owner] = growth["owners"]
-    assert owner["owner"].startswith("keep_by_mistake (") and owner["bytes_per_step"] == KEPT_BYTES, owner
+    assert owner["owner"].startswith("keep_by_mistake (") and owner["owner"].endswith("→ aten::zeros"), owner
+    assert owner["bytes_per_step"] == KEPT_BYTES, owner
 
 
 def check_timelines(profiler: Any) -> None:
@@ -107,3 +117,4 @@ print(f"PyTorch {torch.__version__}")
 trained = train()
 for check in [check_profiler_trace, check_timelines, check_snapshots]:
     check(trained)
+check_failure()

@@ -83,7 +83,8 @@ impl Profile {
     }
 
     fn take_change(&mut self, event: &Event, failed: bool) -> Result<(), ReadError> {
-        let need = |key: &str| ReadError::new(format!("{key:?} must be a number"));
+        let need =
+            |key: &str| ReadError::new(format!("{key:?} must be a whole number, in plain digits"));
         let whole = |value: &Value, key| value.as_i64().ok_or_else(|| need(key));
         let args = event.args.as_ref().ok_or_else(|| need("Bytes"))?;
         let device = match whole(&args.device_type, "Device Type")? {
@@ -97,7 +98,7 @@ impl Profile {
             address => address.ok_or_else(|| need("Addr"))?,
         };
         let change = Change {
-            time: event.time.as_f64().ok_or_else(|| need("ts"))?,
+            time: (event.time.as_f64()).ok_or_else(|| ReadError::new("\"ts\" must be a number"))?,
             address,
             bytes: whole(&args.bytes, "Bytes")?,
             allocated_after: args.total_allocated.as_i64().unwrap_or(0),

@@ -158,15 +158,7 @@ impl<'a> Stacks<'a> {
             return id;
         }
         let outwards = || key.iter().rev().map(|&name| &names[name as usize]);
-        // The innermost operator is nearly always `aten::empty`, so the outermost says more.
-        let name = (outwards().find(|name| name.0.interest == Interest::Own))
-            .or_else(|| outwards().rfind(|name| name.1 == Kind::Operator))
-            .or_else(|| outwards().next());
-        let mut label = Label {
-            name: name.map(|name| Rc::clone(&name.0.text)).unwrap_or_default(),
-            via: frames::via(outwards().map(|name| &name.0)),
-            ..Label::default()
-        };
+        let mut label = owner(outwards());
         if self.frames_kept > limits::SPAN_FRAMES {
             builder.remark(
                 line,
@@ -180,5 +172,23 @@ impl<'a> Stacks<'a> {
         let id = builder.trace.labels.intern(label);
         self.labels.insert(key, id);
         id
+    }
+}
+
+/// A label's `name` and `via`, from the open calls, innermost first.
+///
+/// A profiler gives only a function's first line, so the operator tells its blocks apart. The
+/// innermost is nearly always `aten::empty`, and the outermost says more.
+fn owner<'a>(calls: impl Iterator<Item = &'a (Frame, Kind)> + Clone) -> Label {
+    let is_own = |call: &&(Frame, Kind)| call.0.interest == Interest::Own;
+    let own = calls.clone().find(is_own);
+    let from_own = calls.clone().take_while(|call| !is_own(call));
+    let operator = from_own.filter(|call| call.1 == Kind::Operator).last();
+    let text = |call: Option<&(Frame, Kind)>| call.map_or_else(Rc::default, |it| it.0.text.clone());
+    let in_library = Some(frames::via(calls.clone().map(|call| &call.0)));
+    Label {
+        name: text(own.or(operator).or(calls.clone().next())),
+        via: (in_library.filter(|via| !via.is_empty())).unwrap_or_else(|| text(own.and(operator))),
+        ..Label::default()
     }
 }

@@ -25,7 +25,7 @@ async function openTrace(index) {
 }
 
 function showControls() {
-  for (const id of ["timeline-section", "moment-controls"]) byId(id).hidden = trace.start === trace.end;
+  for (const id of ["timeline-section", "moment-controls", "lifetimes-figure"]) byId(id).hidden = !trace.hasHistory;
   const measure = (unit) => () => { trace.measureIn(unit); redraw(); };
   choice("units", [["Operations", measure("operations")], trace.hasTimes && ["Time", measure("time")]]);
   const failure = trace.summary.recorded_ooms ? [["Failure", trace.summary.answer.ops_done]] : [];

@@ -10,8 +10,11 @@ const addressMap = {
   picture: document.createElement("canvas"),
 
   show() {
-    const { size, label, recorded, heap } = trace.map;
-    this.colours = Uint8Array.from(size, (each, block) => colourIndex(trace.labels[label[block]].nameIndex, each));
+    const { born, size, label, recorded, heap } = trace.map;
+    this.colours = Uint8Array.from(size, (each, block) => {
+      const { nameIndex } = trace.labels[label[block]];
+      return !nameIndex && trace.hasHistory && born[block] < trace.start ? GREY : colourIndex(nameIndex, each);
+    });
     // Small blocks are drawn last, so that none is hidden.
     this.order = Uint32Array.from(size.keys()).sort((a, b) => size[b] - size[a]);
     byId("map-section").hidden = !recorded && !heap;
@@ -22,6 +25,7 @@ const addressMap = {
     ]);
     byId("map-note").textContent = [
       !recorded && "The file has no addresses, so this is only where stowmem's heap would put each block.",
+      this.colours.includes(GREY) && "Grey blocks are from before the recording.",
       "Wide gaps that no block uses are cut out.",
       size.length < trace.blocks && `It shows the ${count(size.length)} of ${count(trace.blocks)} blocks that cover the most.`,
     ].filter(Boolean).join(" ");
@@ -80,7 +84,7 @@ const addressMap = {
     this.drawnView = view;
     pen.drawImage(this.picture, plot.left, plot.top, plot.width, plot.height);
     paintIncidents(pen, plot, INCIDENTS.slice(-1));
-    if (trace.start < trace.end) paintNow(pen, plot);
+    if (trace.hasHistory) paintNow(pen, plot);
     Object.assign(pen, { strokeStyle: themed("ink"), lineWidth: 2 });
     if (this.selected < 0) return;
     this.eachBox(plot.width, plot.height, (block, x0, x1, y0, y1) => {

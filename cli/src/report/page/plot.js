@@ -177,6 +177,7 @@ class Plot {
       pen.fillStyle = grey;
       pen.fillText(value ? bytes(value, stepY) : "0", this.left - 5, this.pixelY(value));
     }
+    if (!trace.hasHistory) return;
     const rough = Math.max(x.span / Math.max(this.width / 90, 1), 1);
     const decade = 10 ** Math.floor(Math.log10(rough));
     const stepX = [1, 2, 5, 10].map((factor) => factor * decade).find((step) => step >= rough);

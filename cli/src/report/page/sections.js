@@ -43,10 +43,10 @@ function showSummary() {
   const { summary, blocks, has_streams: hasStreams, labels, request } = trace;
   byId("subtitle").textContent = [
     FORMATS[summary.format],
-    plural(summary.ops, "operation"), plural(blocks, "block"), hasStreams && plural(summary.streams, "stream"),
+    trace.hasHistory && plural(summary.ops, "operation"), plural(blocks, "block"), hasStreams && plural(summary.streams, "stream"),
   ].filter(Boolean).join(" · ");
 
-  const stack = labels[request]?.stack ?? [];
+  const stack = labels[request?.label]?.stack ?? [];
   if (stack.length) byId("request").append(element("details", {}, element("summary", {}, "Its whole stack, innermost first"), frameList(stack)));
   const earlier = summary.failures.slice(0, summary.recorded_ooms - 1);
   if (earlier.length) {

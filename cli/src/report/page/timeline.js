@@ -73,7 +73,26 @@ const timeline = {
   fit() {
     const [first, last] = this.range();
     const most = highest(this.curves().map(({ key }) => highest(trace.curves[key].subarray(first, last + 1))));
-    this.y.cover(0, Math.max(1.06 * most, 8), 8);
+    // A request that is far too large would flatten all else.
+    const { needed = 0, room = 0 } = this.requestInView() ?? {};
+    this.y.cover(0, Math.max(1.06 * clamp(Math.max(needed, room), most, 2 * most), 8), 8);
+  },
+
+  requestInView() {
+    const { request, x } = trace;
+    const share = request && x.share(trace.position(request.at));
+    return share >= 0 && share <= 1 ? request : null;
+  },
+
+  /** The request that failed, on top of what was live, and the room that there was. */
+  paintRequest(pen, plot, { at, live, needed, room }) {
+    const [x, top] = [plot.pixelX(trace.position(at)), Math.max(plot.pixelY(needed), plot.top)];
+    Object.assign(pen, { fillStyle: themed("failure"), textAlign: "left" });
+    pen.fillRect(x - 4, top, 8, Math.max(plot.pixelY(live) - top, 2));
+    if (room === null || room > this.y.most) return;
+    const y = plot.pixelY(room);
+    for (let left = plot.left; left < plot.left + plot.width; left += 8) pen.fillRect(left, y - 0.5, 4, 1);
+    pen.fillText(`could hold ${bytes(room)}`, plot.left + 4, y - 7);
   },
 
   /** A curve in steps. Each column of pixels gets its lowest and highest, however many share it. */
@@ -109,6 +128,7 @@ const timeline = {
     this.paintSteps(pen, plot);
     this.paintAnnotations(pen, plot);
     paintIncidents(pen, plot, INCIDENTS);
+    if (this.requestInView()) this.paintRequest(pen, plot, trace.request);
     paintNow(pen, plot);
   },
 

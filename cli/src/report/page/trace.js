@@ -35,6 +35,7 @@ class Trace {
     this.measureIn("operations");
   }
 
+  get hasHistory() { return this.start < this.end; }
   get isThinned() { return this.moments.length <= this.end - this.start; }
   get hasTimes() { return this.curves.micros.at(-1) > 0; }
   indexAt(operations) { return lastUpTo(this.moments, operations); }
@@ -56,7 +57,7 @@ class Trace {
   /** When a moment is, in words. */
   when(index) {
     const at = this.moments[index];
-    if (this.start === this.end) return "When the file was written";
+    if (!this.hasHistory) return "When the file was written";
     if (at === this.start) return "When the recording began";
     return `After operation ${count(at)}${this.hasTimes ? `, at ${duration(this.curves.micros[index])}` : ""}`;
   }

@@ -53,7 +53,7 @@ const tree = {
     for (let row = 0; row < rows.from.length && rows.from[row] <= now; row++) {
       if (now < rows.from[row] + rows.length[row]) live.push(row);
     }
-    const isEarlier = (row) => rows.from[row] === 0 && trace.start < trace.end;
+    const isEarlier = (row) => rows.from[row] === 0 && trace.hasHistory;
     const groups = groupBy(live, (row) => `${rows.label[row]} ${rows.stream[row]} ${rows.pool[row]} ${isEarlier(row)}`);
     return Array.from(groups.values(), (members) => {
       const [row] = members;
