@@ -1,5 +1,5 @@
 #!/bin/bash
-# Opens the HTML report in headless Chromium, and reads files that a real PyTorch writes.
+# Reads files that a real PyTorch writes, and opens the HTML report in headless Chromium.
 # Screenshots and those files go to target/browser/out.
 set -euo pipefail
 
@@ -17,7 +17,7 @@ install_browser() {
 
 install_pytorch() {
     [ -x "$work/pytorch/bin/python" ] ||
-        micromamba create -q -y -p "$work/pytorch" -c conda-forge python=3.12 pytorch-cpu >/dev/null
+        micromamba create -q -y -p "$work/pytorch" -c conda-forge python=3.12 pytorch-cpu=2.13 >/dev/null
 }
 
 { install_browser; install_pytorch; } &
@@ -25,6 +25,6 @@ installing=$!
 cargo build --release -p stowmem-cli
 wait "$installing"
 
+"$work/pytorch/bin/python" cli/tests/pytorch/files.py target/release/stowmem "$work/out/pytorch"
 STOWMEM=$PWD/target/release/stowmem CHROMIUM=$(command -v chromium) OUT=$work/out \
     NODE_PATH=$work/node_modules node --test cli/tests/browser/report.test.js
-"$work/pytorch/bin/python" cli/tests/pytorch/files.py target/release/stowmem "$work/out/pytorch"

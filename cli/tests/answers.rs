@@ -159,6 +159,17 @@ fn memory_that_grows_from_step_to_step_is_called_out() {
 }
 
 #[test]
+fn steps_are_found_by_their_tags_when_every_size_changes() {
+    let mut log = "Action,Pointer,Size,Tag\n".to_owned();
+    for step in 10..16 {
+        log += &format!("allocate,1,{step},scores\nallocate,2,{step}0,logits\n");
+        log += &format!("allocate,{step},{step}00,cache\nfree,1,{step},\nfree,2,{step}0,\n");
+    }
+    (10..16).for_each(|step| writeln!(log, "free,{step},{step}00,").unwrap());
+    stowmem("report", log).says(" each  cache\n");
+}
+
+#[test]
 fn diff_says_what_grew_even_when_lines_have_moved() {
     let state = |segments: &[Value]| json!({ "segments": segments }).to_string();
     let before = state(&[json_segment(1, 32, 5, 0), json_segment(2, 16, 6, 0)]);

@@ -31,7 +31,9 @@ impl Steps {
         let marked = enough.or_else(|| marked.next()).cloned();
         Self {
             inferred: marked.is_none(),
-            ends: marked.unwrap_or_else(|| repeats(trace)),
+            ends: (marked.or_else(|| repeats(trace, Likeness::SizesAndLabels)))
+                .or_else(|| repeats(trace, Likeness::Labels))
+                .unwrap_or_default(),
         }
     }
 }
@@ -91,23 +93,36 @@ impl Sightings {
     }
 }
 
+/// What two runs of allocations must share, for one to repeat the other.
+#[derive(Clone, Copy, PartialEq)]
+enum Likeness {
+    SizesAndLabels,
+    /// Sizes may change at every step, as they do with the length of a prompt.
+    Labels,
+}
+
 /// Each run of three allocations, with the events done and the bytes live before its first.
-fn runs(trace: &Trace) -> impl Iterator<Item = ([(u64, u32); 3], u32, u64)> {
+fn runs(trace: &Trace, likeness: Likeness) -> impl Iterator<Item = ([(u64, u32); 3], u32, u64)> {
     let events = (0..).zip(&trace.events).zip(trace.live_bytes());
     let recorded = events.skip(trace.blocks_before);
-    recorded.filter_map(|((at, event), live)| {
+    recorded.filter_map(move |((at, event), live)| {
         let blocks = (event.action == Action::Allocate).then_some(&trace.blocks)?;
         let run = blocks[event.block as usize..].first_chunk::<3>()?;
-        Some((run.map(|it| (it.size, it.label)), at, live - run[0].size))
+        let key = match likeness {
+            Likeness::SizesAndLabels => run.map(|it| (it.size, it.label)),
+            Likeness::Labels if run[0].label == run[1].label => return None,
+            Likeness::Labels => run.map(|it| (0, it.label)),
+        };
+        Some((key, at, live - run[0].size))
     })
 }
 
 /// Takes the number of repeats that accounts for the most allocations, and puts each end
 /// where the least is live.
-fn repeats(trace: &Trace) -> Vec<usize> {
+fn repeats(trace: &Trace, likeness: Likeness) -> Option<Vec<usize>> {
     const MOST_RUNS: usize = 200_000;
     let mut seen = HashMap::<_, Sightings>::new();
-    for (run, at, live) in runs(trace) {
+    for (run, at, live) in runs(trace, likeness) {
         if let Some(sightings) = seen.get_mut(&run) {
             sightings.add(at, live);
         } else if seen.len() < MOST_RUNS {
@@ -123,7 +138,9 @@ fn repeats(trace: &Trace) -> Vec<usize> {
             seen.insert(run, sightings);
         }
     }
-    seen.retain(|_, it| it.are_regular(trace.events.len() - trace.blocks_before));
+    // The frees with which a program ends are no part of a step.
+    let last = (trace.events.iter()).rposition(|event| event.action == Action::Allocate)?;
+    seen.retain(|_, it| it.are_regular(last + 1 - trace.blocks_before));
     let mut accounted = HashMap::<u32, u32>::new();
     for sightings in seen.values() {
         *accounted.entry(sightings.count).or_default() += sightings.count;
@@ -132,10 +149,8 @@ fn repeats(trace: &Trace) -> Vec<usize> {
         let lowest = std::cmp::Reverse((it.live_at_last, it.first));
         (accounted[&it.count], it.count, lowest)
     });
-    let Some((&best, &Sightings { longest_gap, .. })) = best else {
-        return Vec::new();
-    };
-    let sightings = runs(trace).filter(|&(run, ..)| run == best);
+    let (&best, &Sightings { longest_gap, .. }) = best?;
+    let sightings = runs(trace, likeness).filter(|&(run, ..)| run == best);
     let mut ends: Vec<_> = sightings.map(|(_, at, _)| at as usize).collect();
     // A run that starts each step marks the end of the one before, and none follows the last.
     let gap = longest_gap as usize;
@@ -143,5 +158,5 @@ fn repeats(trace: &Trace) -> Vec<usize> {
         ends.push(trace.events.len());
     }
     ends.retain(|&end| end > trace.blocks_before + gap / 2);
-    ends
+    Some(ends)
 }

@@ -1,5 +1,5 @@
 // Opens reports in headless Chromium. STOWMEM and CHROMIUM name the two programs;
-// pages and screenshots go to OUT.
+// pages and screenshots go to OUT, where ../pytorch/files.py has left PyTorch's files.
 
 const assert = require("node:assert/strict");
 const { execFileSync } = require("node:child_process");
@@ -158,6 +158,17 @@ test("any moment opens, by stack, stream, pool and tag, with search", () => with
   await press(page, "Time");
   assert.ok(await picture(page, "timeline") !== byOperations);
 }));
+
+test("a real PyTorch's trace and memory_viz page show its leak", () => {
+  const written = (name) => fs.readFileSync(path.join(OUT, "pytorch", name));
+  return withReport({ "trace.json": written("trace.json"), "viz.html": written("snapshot.html") }, async (page) => {
+    await shows(page, "#answer", /keeps growing[^]*keep_by_mistake[^]*\+3\.00 MiB each/i);
+    await page.click("#ranks button:has-text('trace.json')");
+    await drawn(page);
+    await shows(page, "#moment", /in ProfilerStep#4: 12\.00 MiB live in 4 blocks/);
+    await shows(page, "#tree", /keep_by_mistake[^]*aten::zeros/);
+  });
+});
 
 test("a thin block can be picked, and the map zooms and resets", () => withReport({ "zoom.csv": fragmented("weights") }, async (page) => {
   const whole = [await picture(page, "map"), await picture(page, "timeline")];
