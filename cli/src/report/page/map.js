@@ -12,8 +12,8 @@ const addressMap = {
   show() {
     const { born, size, label, recorded, heap } = trace.map;
     this.colours = Uint8Array.from(size, (each, block) => {
-      const { nameIndex } = trace.labels[label[block]];
-      return !nameIndex && trace.hasHistory && born[block] < trace.start ? GREY : colourIndex(nameIndex, each);
+      const { colourKey } = trace.labels[label[block]];
+      return !colourKey && trace.hasHistory && born[block] < trace.start ? GREY : colourIndex(colourKey, each);
     });
     // Small blocks are drawn last, so that none is hidden.
     this.order = Uint32Array.from(size.keys()).sort((a, b) => size[b] - size[a]);

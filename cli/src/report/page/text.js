@@ -52,8 +52,8 @@ const PALETTE = ["#4c7fd6", "#3fae92", "#e9a23f", "#9b72cf", "#e2747e", "#56b4d8
   "#8fb94f", "#d583b9", "#7484c4", "#c9925e", "#2f8f9d", "#d3c04e", "#a9b0bd"];
 const GREY = PALETTE.length - 1;
 
-/** Blocks are coloured by name or, with none, by size. */
-const colourIndex = (name, size) => (name || Math.floor(Math.log2(size) * 2)) % GREY;
+/** Blocks are coloured by owner or, with none, by size. */
+const colourIndex = (key, size) => (key || Math.floor(Math.log2(size) * 2)) % GREY;
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 const swatch = (background) => styled(element("span", { className: "swatch" }), { background });
 

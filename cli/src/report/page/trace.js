@@ -25,7 +25,7 @@ class Trace {
     const { texts, labels } = this;
     this.labels = labels.map((indices) => {
       const [name, via, tag, ...stack] = indices.map((index) => texts[index]);
-      return { name, via, tag, stack, nameIndex: indices[0] };
+      return { name, via, tag, stack, colourKey: indices[0] + indices[1] };
     });
     /** Each moment is a number of operations done. `now` is an index among them. */
     this.moments = this.curves.at;
