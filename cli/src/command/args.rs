@@ -47,8 +47,8 @@ pub struct Args {
 }
 
 /// Reads the process's arguments; on a mistake or `--help`, says so and exits.
-pub fn parse() -> Args {
-    let matches = command().get_matches();
+pub fn parse(arguments: impl IntoIterator<Item = std::ffi::OsString>) -> Args {
+    let matches = command().get_matches_from(arguments);
     let (name, matches) = matches.subcommand().expect("a subcommand is required");
     let task = match name {
         "replay"

@@ -26,8 +26,8 @@ const FAILED: u8 = 2;
 type Failure = Box<dyn Error>;
 
 /// Runs the command with the process's arguments.
-pub fn main() -> ExitCode {
-    run(&args::parse()).unwrap_or_else(|error| {
+pub fn main(arguments: impl IntoIterator<Item = std::ffi::OsString>) -> ExitCode {
+    run(&args::parse(arguments)).unwrap_or_else(|error| {
         tell(&error.to_string());
         ExitCode::from(FAILED)
     })

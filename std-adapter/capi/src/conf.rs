@@ -64,6 +64,16 @@ impl Conf {
         Ok(conf)
     }
 
+    pub fn from_pairs(pairs: &[(String, String)]) -> Result<Self, Failure> {
+        let mut conf = Self::default();
+        for (key, value) in pairs {
+            conf.set(key, value).map_err(|expected| {
+                Failure::invalid(format!("in the setting {key}={value}, expected {expected}"))
+            })?;
+        }
+        Ok(conf)
+    }
+
     /// The error is what was expected.
     fn set(&mut self, key: &str, value: &str) -> Result<(), &'static str> {
         let options = &mut self.options;

@@ -19,6 +19,8 @@ mod buffer;
 mod callback;
 mod conf;
 mod device;
+#[doc(hidden)]
+pub mod embedding;
 mod event;
 mod graph;
 mod handle;

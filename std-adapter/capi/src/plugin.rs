@@ -3,7 +3,6 @@
 //! Their devices are opened at first use, from `STOWMEM_CONF`, and never closed.
 
 use crate::args::give;
-use crate::conf::Conf;
 use crate::device::stowmem_device;
 use crate::malloc_family::{alloc_cleared, product, reallocate};
 use crate::memory::{request_of, stowmem_request};
@@ -32,7 +31,7 @@ thread_local! {
 }
 
 #[inline]
-fn device(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
+pub(crate) fn device(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
     let known = DEVICES.get(ordinal as usize).and_then(device_in);
     known.map_or_else(|| open(ordinal), Ok)
 }
@@ -67,7 +66,7 @@ fn open(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
     if let Some(device) = device_in(slot) {
         return Ok(device);
     }
-    let mut device = Conf::from_environment()
+    let mut device = crate::embedding::plugin_conf()
         .and_then(|conf| conf.open(ordinal))
         .map_err(Failure::shown_once)?;
     device.is_plugin = true;

@@ -81,6 +81,10 @@ impl Failure {
         self.0.0
     }
 
+    pub fn into_message(self) -> String {
+        self.0.1
+    }
+
     #[cold]
     fn of_panic(payload: Box<dyn Any + Send>) -> Self {
         let text = (payload.downcast_ref::<&str>().copied())

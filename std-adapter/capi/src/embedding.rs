@@ -1,0 +1,41 @@
+//! What the Python package needs, which links this source as a Rust library so that it and
+//! PyTorch's shim share their devices. None of it is stable, and C sees none of it.
+
+use crate::conf::Conf;
+use crate::process::lock;
+use crate::status::{Failure, STOWMEM_OUT_OF_MEMORY};
+use std::sync::Mutex;
+use stowmem::Device;
+
+/// The keys and values of `STOWMEM_CONF`.
+pub type Settings = Vec<(String, String)>;
+
+static PLUGIN_SETTINGS: Mutex<Option<Settings>> = Mutex::new(None);
+
+pub(crate) fn plugin_conf() -> Result<Conf, Failure> {
+    (lock(&PLUGIN_SETTINGS).as_deref()).map_or_else(Conf::from_environment, Conf::from_pairs)
+}
+
+/// Gives the devices of `stowmem_malloc` that are yet to be opened these settings, in place of the environment's.
+pub fn configure_plugin(settings: Settings) -> Result<(), String> {
+    Conf::from_pairs(&settings).map_err(Failure::into_message)?;
+    *lock(&PLUGIN_SETTINGS) = Some(settings);
+    Ok(())
+}
+
+/// One of the devices of `stowmem_malloc`.
+pub fn plugin_device(ordinal: i32) -> Result<Device, String> {
+    let handle = crate::plugin::device(ordinal).map_err(Failure::into_message)?;
+    Ok(handle.device.clone())
+}
+
+/// Opens a device of its own.
+pub fn open(settings: &Settings) -> Result<Device, String> {
+    let handle = Conf::from_pairs(settings).and_then(|conf| conf.open(0));
+    Ok(handle.map_err(Failure::into_message)?.device)
+}
+
+/// Makes `why` this thread's `stowmem_last_error`.
+pub fn report_refusal(why: String) {
+    Failure::new(STOWMEM_OUT_OF_MEMORY, why).report();
+}
