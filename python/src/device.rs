@@ -6,6 +6,7 @@ use crate::error::{Failure, Result};
 use crate::process::{Maker, PerProcess};
 use crate::stats::{self, Figures};
 use crate::stream::{Event, Stream};
+use crate::tagged::Slabs;
 use crate::wait::aside;
 use pyo3::prelude::*;
 use std::{fs::File, io::BufWriter, io::Write, path::PathBuf, sync::Arc};
@@ -44,7 +45,7 @@ impl Place {
 #[pyclass(frozen, from_py_object, module = "stowmem")]
 #[derive(Clone)]
 pub struct Device {
-    opened: Arc<PerProcess<stowmem::Device>>,
+    opened: Arc<PerProcess<(stowmem::Device, Slabs)>>,
     pub place: Place,
     /// Whether it fills new memory, which it can't for a request that may never block.
     pub poisons: bool,
@@ -59,24 +60,28 @@ impl Device {
         let open = move |maker| match maker {
             // No GPU's driver survives a fork.
             Maker::Child if place != Place::Host => Err(Failure::Forked),
-            _ => open(maker),
+            _ => open(maker).map(|device| (device.clone(), Slabs::new(&device))),
         };
         let opened = Arc::new(PerProcess::new(open)?);
         Ok(Self { opened, place, poisons })
     }
 
     pub fn get(&self) -> Result<&stowmem::Device> {
-        self.opened.get()
+        Ok(&self.opened.get()?.0)
+    }
+
+    pub fn slabs(&self) -> Result<&Slabs> {
+        Ok(&self.opened.get()?.1)
     }
 
     /// Makes a call that may block, on another thread.
     fn aside<T: Send + 'static>(
         &self,
         py: Python<'_>,
-        call: impl FnOnce(&stowmem::Device) -> Result<T, stowmem::Error> + Send + 'static,
+        call: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let device = self.get()?.clone();
-        aside(py, move || Ok(call(&device)?))
+        let device = self.clone();
+        aside(py, move || call(&device))
     }
 }
 
@@ -212,13 +217,13 @@ impl Device {
 
     /// Waits until all work queued on the device has ended.
     fn synchronize(&self, py: Python<'_>) -> Result<()> {
-        self.aside(py, stowmem::Device::synchronize)
+        self.aside(py, |it| Ok(it.get()?.synchronize()?))
     }
 
     /// Gives idle memory back until at most `target` bytes are held. Returns the bytes given back.
     #[pyo3(signature = (target=Size(0)))]
     fn trim(&self, py: Python<'_>, target: Size) -> Result<u64> {
-        self.aside(py, move |device| device.trim(target.0))
+        self.aside(py, move |it| Ok(it.get()?.trim(target.0)?))
     }
 
     /// Takes what has `tag` and keeps its address off the device, and returns its bytes. The
@@ -227,12 +232,12 @@ impl Device {
     fn sleep(&self, py: Python<'_>, tag: String, contents: &str) -> Result<u64> {
         let choices = [("keep", Contents::Keep), ("discard", Contents::Discard)];
         let contents = choose(contents, &choices)?;
-        self.aside(py, move |device| device.sleep(&tag, contents))
+        self.aside(py, move |it| it.slabs()?.sleep(&tag, contents))
     }
 
     /// Brings what has `tag` back to its addresses, all or none.
     fn wake(&self, py: Python<'_>, tag: String) -> Result<()> {
-        self.aside(py, move |device| device.wake(&tag))
+        self.aside(py, move |it| it.slabs()?.wake(&tag))
     }
 
     /// The device's figures. This walks every block: `held_budget` gives the bytes held in constant time.

@@ -12,11 +12,15 @@ mod command;
 mod device;
 mod dlpack;
 mod error;
+mod heap;
+mod numpy;
 mod plan;
 mod process;
 mod spill;
 mod stats;
 mod stream;
+mod tagged;
+mod torch;
 mod wait;
 
 use pyo3::prelude::*;
@@ -41,5 +45,13 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<stream::Event>()?;
     module.add_class::<stream::Stream>()?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_class::<heap::Heap>()?;
+    module.add_function(wrap_pyfunction!(heap::take_refusal, module)?)?;
+    module.add_function(wrap_pyfunction!(numpy::numpy_handler, module)?)?;
+    module.add_function(wrap_pyfunction!(numpy::set_numpy_handler, module)?)?;
+    module.add_function(wrap_pyfunction!(tagged::set_thread_tag, module)?)?;
+    module.add_function(wrap_pyfunction!(torch::configure_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(torch::cuda_device, module)?)?;
+    module.add_function(wrap_pyfunction!(torch::open_host, module)?)?;
     plan::add_to(module)
 }

@@ -109,7 +109,7 @@ def test_an_exported_buffer_is_not_freed_under_its_user(stream, export):
             with pytest.raises(BufferError, match="exported"):
                 call()
     with pytest.raises(ValueError, match="freed"):
-        export(buffer)
+        memoryview(buffer)
     stream.fill(stream.alloc(4 * MIB), 9)
     user[0] = 8
     assert (user[0], user[1], stream.device.stats().buffers) == (8, 7, 1)

@@ -3,7 +3,8 @@
 
 use crate::conf::Conf;
 use crate::process::lock;
-use crate::status::{Failure, STOWMEM_OUT_OF_MEMORY};
+use crate::status::{Failure, STOWMEM_OUT_OF_MEMORY, stowmem_clear_error, stowmem_last_error};
+use std::ffi::CStr;
 use std::sync::Mutex;
 use stowmem::Device;
 
@@ -38,4 +39,13 @@ pub fn open(settings: &Settings) -> Result<Device, String> {
 /// Makes `why` this thread's `stowmem_last_error`.
 pub fn report_refusal(why: String) {
     Failure::new(STOWMEM_OUT_OF_MEMORY, why).report();
+}
+
+/// Gives this thread's `stowmem_last_error`, and clears it.
+pub fn take_last_error() -> Option<String> {
+    // SAFETY: the message is valid until it is cleared.
+    let why = unsafe { CStr::from_ptr(stowmem_last_error()) };
+    let why = (!why.is_empty()).then(|| why.to_string_lossy().into_owned());
+    stowmem_clear_error();
+    why
 }

@@ -1,0 +1,145 @@
+"""Keeps what autograd saves for the backward pass in spillable buffers."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._native import Budget, Spillable, Stream
+from . import _install
+
+# A copy starts at a multiple of this in its storage, so that kernels see the same alignment.
+_ALIGN = 256
+
+
+def _current_stream(place: torch.device) -> Stream:
+    device = _install.device(place)
+    if place.type == "cpu":
+        return device.default_stream
+    return device.borrow_stream(torch.cuda.current_stream(place).cuda_stream)
+
+
+def _export(buffer: Any) -> Tensor:
+    """The pin lasts as long as the tensor, or any view of it."""
+    tensor: Tensor = torch.from_dlpack(buffer)
+    return tensor
+
+
+@dataclass(eq=False)
+class _Copy:
+    """Some bytes of a storage, as they were when they were saved."""
+
+    memory: Spillable
+    place: torch.device
+    # The copies that were saved last before this one, latest first. The backward pass needs them next.
+    earlier: list["weakref.ref[_Copy]"] = field(default_factory=list)
+
+
+@dataclass
+class _Spilled:
+    copy: _Copy
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+@dataclass
+class _Kept:
+    tensor: Tensor
+    version: int
+
+
+def _bytes_used(tensor: Tensor) -> tuple[int, int]:
+    """The part of the storage to copy. Views that cover most of one share a copy of it all."""
+    size, total = tensor.element_size(), tensor.untyped_storage().nbytes()
+    first = int(tensor.storage_offset())
+    last = first + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start, end = first * size // _ALIGN * _ALIGN, (last + 1) * size
+    return (0, total) if 2 * (end - start) > total else (start, end)
+
+
+class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: ignore[misc, unused-ignore]
+    """Inside, the tensors that autograd saves may leave the device when memory runs short.
+
+    The backward pass, which may run outside, brings them back, `prefetch_bytes` ahead of need.
+    Parameters and tensors under `min_bytes` stay. The copies are counted under the tag `activations`,
+    and charged to `budget` while they are on the device, which bounds what they keep there.
+    """
+
+    def __init__(
+        self,
+        *,
+        budget: Budget | None = None,
+        min_bytes: int = 64 << 10,
+        prefetch_bytes: int = 32 << 20,
+    ):
+        _install.resolve(None)
+        self._budget, self._min_bytes, self._prefetch_bytes = budget, min_bytes, prefetch_bytes
+        # Many tensors are saved more than once. Neither table keeps anything alive.
+        self._copies: weakref.WeakKeyDictionary[
+            torch.UntypedStorage, weakref.WeakValueDictionary[tuple[int, int, int], _Copy]
+        ] = weakref.WeakKeyDictionary()
+        self._latest: list[weakref.ref[_Copy]] = []
+        super().__init__(self._pack, self._unpack)
+
+    def _is_worth_spilling(self, tensor: Tensor) -> bool:
+        base = tensor if tensor._base is None else tensor._base
+        return (
+            type(tensor) is Tensor
+            and tensor.layout == torch.strided
+            and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+            and _install.is_installed(tensor.device)
+            and tensor.nbytes >= max(self._min_bytes, 1)
+            # Others hold these, so a copy would save nothing.
+            and not isinstance(base, torch.nn.Parameter)
+            and not (base.is_leaf and base.requires_grad)
+            and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+        )
+
+    def _pack(self, tensor: Tensor) -> _Spilled | _Kept:
+        if not self._is_worth_spilling(tensor):
+            return _Kept(tensor.detach(), tensor._version)
+        storage, (start, end) = tensor.untyped_storage(), _bytes_used(tensor)
+        copies = self._copies.setdefault(storage, weakref.WeakValueDictionary())
+        key = (tensor._version, start, end)
+        if (copy := copies.get(key)) is None:
+            source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            copy = copies[key] = self._save(source[start:end])
+        offset = int(tensor.storage_offset()) - start // tensor.element_size()
+        return _Spilled(copy, tensor.dtype, offset, tensor.shape, tensor.stride())
+
+    def _save(self, source: Tensor) -> _Copy:
+        stream = _current_stream(source.device)
+        memory = stream.alloc_spillable(len(source), tag="activations", budget=self._budget)
+        _export(memory.pin_mut(stream)).copy_(source)
+        copy = _Copy(memory, source.device, self._latest)
+        self._latest, total = [], 0
+        for reference in (weakref.ref(copy), *copy.earlier):
+            if total >= self._prefetch_bytes or (earlier := reference()) is None:
+                break
+            self._latest.append(reference)
+            total += len(earlier.memory)
+        return copy
+
+    def _unpack(self, saved: _Spilled | _Kept) -> Tensor:
+        if isinstance(saved, _Kept):
+            # Autograd leaves this check to the hooks.
+            if saved.tensor._version != saved.version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a tensor of shape {list(saved.tensor.shape)} is at version "
+                    f"{saved.tensor._version}; expected version {saved.version} instead"
+                )
+            return saved.tensor
+        copy, stream = saved.copy, _current_stream(saved.copy.place)
+        storage = _export(copy.memory.pin(stream)).untyped_storage()
+        for reference in copy.earlier:
+            earlier = reference()
+            if earlier and earlier.place == copy.place and earlier.memory.tier != "device":
+                # If this fails, so will the pin, with the reason.
+                earlier.memory.prefetch(stream)
+        tensor = torch.empty(0, dtype=saved.dtype, device=copy.place)
+        return tensor.set_(storage, saved.offset, saved.shape, saved.strides)
