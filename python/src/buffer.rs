@@ -246,6 +246,10 @@ impl Buffer {
     }
 
     /// Makes a plain buffer spillable where it is, with no copy. This object is then of no more use.
+    #[allow(
+        clippy::wrong_self_convention,
+        reason = "Python only lends its objects"
+    )]
     fn into_spillable(&self, py: Python<'_>) -> Result<Spillable> {
         let range = self.take_unshared()?.ok_or_else(freed)?;
         let convert = || {
@@ -263,7 +267,8 @@ impl Buffer {
                 }
             }
         };
-        let spillable = (py.detach(convert)).inspect_err(|_| *lock(&self.range) = Some(range.clone()))?;
+        let spillable =
+            (py.detach(convert)).inspect_err(|_| *lock(&self.range) = Some(range.clone()))?;
         Ok(Spillable::new(&range.allocation.device, spillable))
     }
 
@@ -287,7 +292,11 @@ impl Buffer {
 
     fn __repr__(&self) -> String {
         match self.range() {
-            Ok(it) => format!("<stowmem.Buffer of {} bytes at {:#x}>", it.len, it.address()),
+            Ok(it) => format!(
+                "<stowmem.Buffer of {} bytes at {:#x}>",
+                it.len,
+                it.address()
+            ),
             Err(_) => "<stowmem.Buffer, freed>".into(),
         }
     }
@@ -331,8 +340,11 @@ impl Buffer {
         copy: Option<bool>,
     ) -> Result<Bound<'py, PyAny>> {
         let range = self.range()?;
-        if copy == Some(true) || dl_device.is_some_and(|it| it != dlpack::device_of(range.place())) {
-            Err(PyBufferError::new_err("a buffer is exported only where it is"))?;
+        if copy == Some(true) || dl_device.is_some_and(|it| it != dlpack::device_of(range.place()))
+        {
+            Err(PyBufferError::new_err(
+                "a buffer is exported only where it is",
+            ))?;
         }
         match (range.place(), stream) {
             // The consumer orders its work itself.

@@ -63,7 +63,11 @@ impl Device {
             _ => open(maker).map(|device| (device.clone(), Slabs::new(&device))),
         };
         let opened = Arc::new(PerProcess::new(open)?);
-        Ok(Self { opened, place, poisons })
+        Ok(Self {
+            opened,
+            place,
+            poisons,
+        })
     }
 
     pub fn get(&self) -> Result<&stowmem::Device> {

@@ -91,7 +91,8 @@ impl HostHeap {
         let pages = bytes - bytes % page;
         // SAFETY: the bytes are ours alone. They are private and anonymous, so dropped pages read as zeros.
         unsafe {
-            let dropped = is_lazy && libc::madvise(address as _, pages as _, libc::MADV_DONTNEED) == 0;
+            let dropped =
+                is_lazy && libc::madvise(address as _, pages as _, libc::MADV_DONTNEED) == 0;
             let zeroed = if dropped { pages } else { 0 };
             ((address + zeroed) as *mut u8).write_bytes(0, (bytes - zeroed) as usize);
         }
@@ -169,7 +170,9 @@ impl Heap {
     #[pyo3(signature = (device, tag=None, budget=None))]
     fn new(device: Device, tag: Option<&str>, budget: Option<Budget>) -> Result<Self> {
         if device.place != Place::Host {
-            return Err(Failure::invalid("this needs a device on the 'host' backend"));
+            return Err(Failure::invalid(
+                "this needs a device on the 'host' backend",
+            ));
         }
         let owner = device.clone();
         let heap = HostHeap {

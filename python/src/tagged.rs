@@ -72,7 +72,11 @@ impl Slabs {
     /// Gives memory that any stream, and the host if it can, may use at once.
     pub fn alloc(&self, tag: Name, bytes: u64) -> Result<u64> {
         let is_small = bytes < SHARED_SLAB_BYTES / 2;
-        let bytes = if is_small { bytes.max(1).next_multiple_of(ALIGN) } else { bytes };
+        let bytes = if is_small {
+            bytes.max(1).next_multiple_of(ALIGN)
+        } else {
+            bytes
+        };
         let State { by_address, shared } = &mut *lock(&self.state);
         if let Some(slab) = by_address.get_mut(shared)
             && is_small

@@ -38,7 +38,7 @@ fn shared_cuda_device(ordinal: u8) -> Result<Device> {
         Entry::Occupied(entry) => entry.get().clone(),
         Entry::Vacant(entry) => {
             let poisons = CUDA_POISONS.load(Ordering::Relaxed);
-let device = Device::of(Place::Cuda(ordinal), poisons, open)?;
+            let device = Device::of(Place::Cuda(ordinal), poisons, open)?;
             entry.insert(device).clone()
         }
     })
@@ -54,7 +54,9 @@ pub fn cuda_device(py: Python<'_>, ordinal: u8) -> Result<Device> {
 extern "C" fn stowmem_tagged_malloc(bytes: u64, ordinal: c_int, _stream: u64) -> u64 {
     let alloc = || {
         let tag = thread_tag().ok_or_else(|| Failure::invalid("this thread has no tag"))?;
-        shared_cuda_device(ordinal as u8)?.slabs()?.alloc(tag, bytes)
+        shared_cuda_device(ordinal as u8)?
+            .slabs()?
+            .alloc(tag, bytes)
     };
     address_or_null(alloc())
 }

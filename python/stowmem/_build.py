@@ -13,7 +13,7 @@ from pathlib import Path
 from . import _native
 from .errors import InstallError
 
-SOURCES = Path(__file__).with_name("cpp")
+_SOURCES = Path(__file__).with_name("cpp")
 
 
 def _cache() -> Path:
@@ -31,7 +31,7 @@ def _compile(arguments: Sequence[str], library: Path, framework: str) -> None:
         )
     partial = library.with_suffix(".partial")
     command = [*compiler, *arguments, "-o", str(partial)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, check=False, capture_output=True, text=True, errors="replace")
     if done.returncode:
         log = library.with_suffix(".log")
         log.write_text(f"{shlex.join(command)}\n{done.stderr}")
@@ -54,10 +54,10 @@ def load(
     arguments = [
         *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", *flags),
         *(f"-isystem{folder}" for folder in includes),
-        *(str(path) for path in (SOURCES / source, *libraries, _native.__file__)),
+        *(str(path) for path in (_SOURCES / source, *libraries, _native.__file__)),
     ]
     key = hashlib.sha256(repr((framework, arguments)).encode())
-    for path in sorted(SOURCES.rglob("*.[ch]*")):
+    for path in sorted(_SOURCES.iterdir()):
         key.update(path.read_bytes())
     library = _cache() / f"{Path(source).stem}-{key.hexdigest()[:16]}.so"
     try:

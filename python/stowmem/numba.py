@@ -4,13 +4,16 @@ import ctypes
 import weakref
 from typing import Any
 
-from numba import cuda
+import numba.cuda
 
 from ._cuda import Devices
 from ._native import Budget, Buffer, Device
 from .errors import InstallError, OutOfMemory, Unsupported
 
 __all__ = ["use"]
+
+# numba-cuda replaces this module as it is imported, which type checkers can't follow.
+cuda: Any = numba.cuda
 
 # Numba doesn't say which streams use an array, and counts on the wait that `cuMemFree` makes. So
 # freed arrays are kept until there are this many, or memory is short, and then share one wait.

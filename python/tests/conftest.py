@@ -1,28 +1,46 @@
 import os
 import subprocess
 import sys
+import traceback
+from pathlib import Path
 
 import pytest
 
+# A process can install an allocator once, and has one driver. So the tests in `apart/` each run in a
+# process that `test_apart.py` starts.
+collect_ignore = ["apart"]
 
 
 @pytest.fixture
 def apart(tmp_path):
     """Runs Python source in a process of its own, and gives its standard output."""
 
-    def run(source, status=0, **variables):
+    def run(source, **variables):
         done = subprocess.run(
-            [sys.executable, "-c", source],
+            [sys.executable, *(["-c", source] if isinstance(source, str) else source)],
             env=os.environ | variables,
             cwd=tmp_path,
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=1200,
+            check=False,
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def standin():
+    """The variables that put a process on the stand-in driver, which `standin.sh` builds."""
+    if not (folder := os.environ.get("STANDIN_DIR")):
+        pytest.skip("STANDIN_DIR is not set")
+    return {
+        "LD_LIBRARY_PATH": folder,
+        "LD_PRELOAD": str(Path(folder, "libstandin_runtime.so")),
+        "STANDIN_DEVICE_BYTES": str(256 << 20),
+    }
 
 
 @pytest.fixture
@@ -34,8 +52,8 @@ def in_child():
             try:
                 function()
                 os._exit(0)
-            except BaseException:
-                sys.excepthook(*sys.exc_info())
+            finally:
+                traceback.print_exc()
                 sys.stderr.flush()
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0

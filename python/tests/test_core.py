@@ -238,8 +238,7 @@ def test_the_command_replays_a_recording(tmp_path):
     device.write_recording(tmp_path / "log.csv")
     with pytest.raises(OSError):
         Device().write_recording(tmp_path / "log.csv")
-    command = Path(sys.executable).with_name("stowmem")
-    done = subprocess.run([command, "replay", tmp_path / "log.csv", "--json"], capture_output=True)
-    assert done.returncode == 0 and 12345 in json.loads(done.stdout).values()
-    missing = subprocess.run([command, "replay", tmp_path / "none.csv"], capture_output=True)
+    replay = [Path(sys.executable).with_name("stowmem"), "replay", "--json"]
+    assert 12345 in json.loads(subprocess.check_output([*replay, tmp_path / "log.csv"])).values()
+    missing = subprocess.run([*replay, tmp_path / "none.csv"], capture_output=True, check=False)
     assert missing.returncode == 2 and b"none.csv" in missing.stderr

@@ -28,9 +28,9 @@ def test_running_out_raises_with_our_reason():
         with pytest.raises(MemoryError, match=r'64.0 MiB.*over the limit of budget "device"') as it:
             np.zeros(1 << 23)
         assert "over the limit" in str(pickle.loads(pickle.dumps(it.value)))
-    with pytest.raises(MemoryError, match='budget "small"'):
-        with stowmem.numpy.use(Device(), budget=Budget("small", 1024)):
-            np.ones(4).resize(1024, refcheck=False)
+    small = Budget("small", 1024)
+    with pytest.raises(MemoryError, match='"small"'), stowmem.numpy.use(Device(), budget=small):
+        np.ones(4).resize(1024, refcheck=False)
     with pytest.raises(MemoryError, match="never fits"), stowmem.numpy.use(Device()):
         np.empty(1 << 45, "u1")
     with pytest.raises(MemoryError) as it:

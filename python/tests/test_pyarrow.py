@@ -9,7 +9,9 @@ from stowmem import Device
 def summarize(path):
     names = pa.array(f"name {row % 1000}" for row in range(200_000))
     pa.parquet.write_table(pa.table({"name": names, "value": range(len(names))}), path)
-    return pa.parquet.read_table(path).group_by("name").aggregate([("value", "sum")]).sort_by("name")
+    return (
+        pa.parquet.read_table(path).group_by("name").aggregate([("value", "sum")]).sort_by("name")
+    )
 
 
 def test_a_query_gives_the_same_table_and_frees_what_it_took(tmp_path):

@@ -1,13 +1,16 @@
 """Keeps what autograd saves for the backward pass in spillable buffers."""
 
 import weakref
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
-from .._native import Budget, Spillable, Stream
+from .._native import Budget, Buffer, Spillable, Stream
+from ..errors import OutOfMemory
 from . import _install
 
 # A copy starts at a multiple of this in its storage, so that kernels see the same alignment.
@@ -21,10 +24,21 @@ def _current_stream(place: torch.device) -> Stream:
     return device.borrow_stream(torch.cuda.current_stream(place).cuda_stream)
 
 
-def _export(buffer: Any) -> Tensor:
+def _export(pin: Buffer) -> Tensor:
     """The pin lasts as long as the tensor, or any view of it."""
-    tensor: Tensor = torch.from_dlpack(buffer)
+    tensor: Tensor = from_dlpack(pin)
     return tensor
+
+
+@contextmanager
+def _with_pytorchs_error(place: torch.device) -> Iterator[None]:
+    """Training frameworks look for its class, and for its first words."""
+    try:
+        yield
+    except OutOfMemory as error:
+        is_gpu = place.type == "cuda"
+        words = "CUDA out of memory" if is_gpu else "DefaultCPUAllocator: can't allocate memory"
+        raise torch.OutOfMemoryError(f"{words}. stowmem: {error}") from None
 
 
 @dataclass(eq=False)
@@ -34,7 +48,8 @@ class _Copy:
     memory: Spillable
     place: torch.device
     # The copies that were saved last before this one, latest first. The backward pass needs them next.
-    earlier: list["weakref.ref[_Copy]"] = field(default_factory=list)
+    earlier: list["weakref.ref[_Copy]"]
+    is_on_its_way: bool = False
 
 
 @dataclass
@@ -56,7 +71,9 @@ def _bytes_used(tensor: Tensor) -> tuple[int, int]:
     """The part of the storage to copy. Views that cover most of one share a copy of it all."""
     size, total = tensor.element_size(), tensor.untyped_storage().nbytes()
     first = int(tensor.storage_offset())
-    last = first + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = first + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     start, end = first * size // _ALIGN * _ALIGN, (last + 1) * size
     return (0, total) if 2 * (end - start) > total else (start, end)
 
@@ -64,8 +81,8 @@ def _bytes_used(tensor: Tensor) -> tuple[int, int]:
 class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: ignore[misc, unused-ignore]
     """Inside, the tensors that autograd saves may leave the device when memory runs short.
 
-    The backward pass, which may run outside, brings them back, `prefetch_bytes` ahead of need.
-    Parameters and tensors under `min_bytes` stay. The copies are counted under the tag `activations`,
+    The backward pass, which may run outside, brings them back, up to `prefetch_bytes` ahead
+    of need. Parameters and storages under `min_bytes` stay. The copies are counted under the tag `activations`,
     and charged to `budget` while they are on the device, which bounds what they keep there.
     """
 
@@ -74,7 +91,7 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
         *,
         budget: Budget | None = None,
         min_bytes: int = 64 << 10,
-        prefetch_bytes: int = 32 << 20,
+        prefetch_bytes: int = 128 << 20,
     ):
         _install.resolve(None)
         self._budget, self._min_bytes, self._prefetch_bytes = budget, min_bytes, prefetch_bytes
@@ -92,7 +109,9 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
             and tensor.layout == torch.strided
             and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
             and _install.is_installed(tensor.device)
-            and tensor.nbytes >= max(self._min_bytes, 1)
+            and tensor.numel() > 0
+            # A small view would keep all its storage on the device.
+            and tensor.untyped_storage().nbytes() >= self._min_bytes
             # Others hold these, so a copy would save nothing.
             and not isinstance(base, torch.nn.Parameter)
             and not (base.is_leaf and base.requires_grad)
@@ -113,15 +132,18 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
 
     def _save(self, source: Tensor) -> _Copy:
         stream = _current_stream(source.device)
-        memory = stream.alloc_spillable(len(source), tag="activations", budget=self._budget)
-        _export(memory.pin_mut(stream)).copy_(source)
+        with _with_pytorchs_error(source.device):
+            memory = stream.alloc_spillable(len(source), tag="activations", budget=self._budget)
+            _export(memory.pin_mut(stream)).copy_(source)
         copy = _Copy(memory, source.device, self._latest)
-        self._latest, total = [], 0
+        # What is fetched ahead must not push out what is needed first.
+        limits = (it.limit for it in (stream.device.held_budget, self._budget) if it)
+        room = min([self._prefetch_bytes, *(limit // 4 for limit in limits if limit is not None)])
+        self._latest = []
         for reference in (weakref.ref(copy), *copy.earlier):
-            if total >= self._prefetch_bytes or (earlier := reference()) is None:
+            if (earlier := reference()) is None or (room := room - len(earlier.memory)) < 0:
                 break
             self._latest.append(reference)
-            total += len(earlier.memory)
         return copy
 
     def _unpack(self, saved: _Spilled | _Kept) -> Tensor:
@@ -135,11 +157,14 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
                 )
             return saved.tensor
         copy, stream = saved.copy, _current_stream(saved.copy.place)
-        storage = _export(copy.memory.pin(stream)).untyped_storage()
-        for reference in copy.earlier:
-            earlier = reference()
-            if earlier and earlier.place == copy.place and earlier.memory.tier != "device":
-                # If this fails, so will the pin, with the reason.
+        with _with_pytorchs_error(copy.place):
+            storage = _export(copy.memory.pin(stream)).untyped_storage()
+        copy.is_on_its_way = False
+        for earlier in filter(None, (reference() for reference in copy.earlier)):
+            is_away = earlier.memory.tier != "device" and not earlier.is_on_its_way
+            if is_away and earlier.place == copy.place:
+                # If this fails, the pin tries again, and has the reason.
                 earlier.memory.prefetch(stream)
+                earlier.is_on_its_way = True
         tensor = torch.empty(0, dtype=saved.dtype, device=copy.place)
         return tensor.set_(storage, saved.offset, saved.shape, saved.strides)

@@ -34,7 +34,9 @@ def _package_folders(name: str) -> list[Path]:
 
 def _possible_cuda_includes(major: str) -> Iterator[Path]:
     for nvidia in _package_folders("nvidia"):
-        yield from (nvidia / part / "include" for part in (f"cu{major}", "cuda_runtime", "cuda_nvcc"))
+        yield from (
+            nvidia / part / "include" for part in (f"cu{major}", "cuda_runtime", "cuda_nvcc")
+        )
     for toolkit in filter(None, (os.environ.get("CUDA_HOME"), sys.prefix, "/usr/local/cuda")):
         yield from (Path(toolkit, "include"), *Path(toolkit).glob("targets/*/include"))
     # PyTorch's wheels need NVIDIA's runtime but not its compiler's headers, which Triton has.
@@ -76,5 +78,5 @@ def for_cuda() -> ctypes.CDLL:
             f"PyTorch {torch.__version__} has no CUDA. Install a build that has, "
             "or take over its CPU allocator with install('cpu')."
         )
-    includes = [_build.SOURCES, *_cuda_includes(torch.version.cuda.split(".")[0])]
-    return _load("pytorch/shim.cpp", ["libc10_cuda.so", "libc10.so"], includes)
+    includes = _cuda_includes(torch.version.cuda.split(".")[0])
+    return _load("shim.cpp", ["libc10_cuda.so", "libc10.so"], includes)

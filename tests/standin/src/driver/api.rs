@@ -8,7 +8,7 @@ use super::memory::{HOST, Kind, PAGE};
 use super::work::{End, Work};
 use super::{Answer, NOT_SUPPORTED, Refusal, State, capture, context, require, serve};
 use crate::{DEVICE_NAME, Feature, Rule};
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char, c_void};
 
 #[repr(C)]
 struct Location {
@@ -105,6 +105,13 @@ export! { state, State::check_health;
         unsafe { out.copy_from(format!("{DEVICE_NAME}\0").as_ptr(), DEVICE_NAME.len() + 1) };
         Ok(())
     }
+    cuDeviceGetUuid_v2(out: &mut [u8; 16], device: i32) {
+        put(out, [context::device(device)? as u8 + 1; 16])
+    }
+    cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, is_active: &mut i32) {
+        *flags = 0;
+        put(is_active, (state.devices[context::device(device)?].holds > 0).into())
+    }
     cuDeviceTotalMem_v2(out: &mut u64, device: i32) {
         put(out, state.memory.limits[context::device(device)?])
     }
@@ -142,6 +149,11 @@ export! { state, State::check_health;
     cuStreamIsCapturing(stream: u64, out: &mut u32) {
         let stream = state.stream(stream)?;
         put(out, state.capture_status(stream)?)
+    }
+    cuStreamGetCaptureInfo_v3(stream: u64, status: &mut u32, id: Option<&mut u64>) {
+        let stream = state.stream(stream)?;
+        *status = state.capture_status(stream)?;
+        put(id.unwrap_or(&mut 0), state.capture_id(stream))
     }
     cuStreamQuery(stream: u64) { state.stream_work(stream).and_then(|work| state.learn(&work)) }
     cuStreamSynchronize(stream: u64) { state.stream_work(stream) }
@@ -185,6 +197,15 @@ export! { state, |state| state.check_health().and(state.bound().map(drop));
     }
     cuMemcpyDtoHAsync_v2(to: u64, from: u64, len: u64, stream: u64) {
         state.stream(stream).and_then(|stream| state.download(stream, to, from, len))
+    }
+    cuMemcpyHtoD_v2(to: u64, from: *const u8, len: u64) {
+        let stream = state.stream(0)?;
+        // SAFETY: the driver's contract asks the caller for a readable source.
+        unsafe { state.upload(stream, to, from, len) }.and_then(|()| state.stream_work(0))
+    }
+    cuMemcpyDtoH_v2(to: u64, from: u64, len: u64) {
+        let stream = state.stream(0)?;
+        state.download(stream, to, from, len).and_then(|_| state.stream_work(0))
     }
     cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: u64, stream: u64) {
         state.submit_to(stream, Work::Copy { to: End::Unified(to), from: End::Unified(from), len })
@@ -260,6 +281,37 @@ export! { state, |state| state.check_health().and_then(|()| state.bar_during_cap
         require(count == 1 && access.location.device()? != owner, Rule::BadArgument)?;
         put(&mut state.devices[owner].shares_pool, access.flags == 3)
     }
+}
+
+/// Finds a function by its name with no version, as the runtime and NVIDIA's Python bindings do.
+/// Those insist on finding many that they never call.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuGetProcAddress_v2(
+    name: *const c_char,
+    out: &mut *mut c_void,
+    _version: i32,
+    _flags: u64,
+    is_missing: Option<&mut u32>,
+) -> u32 {
+    extern "C" fn not_supported() -> u32 {
+        801
+    }
+    // SAFETY: the names are C strings, and the library is this one, which stays loaded.
+    unsafe {
+        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
+        let name = CStr::from_ptr(name).to_bytes();
+        let versions = [&b"_v3\0"[..], b"_v2\0", b"\0"].into_iter();
+        let mut found = versions.map(|it| libc::dlsym(driver, [name, it].concat().as_ptr().cast()));
+        *out = found.find(|it| !it.is_null()).unwrap_or(not_supported as _);
+    }
+    *is_missing.unwrap_or(&mut 0) = 0;
+    0
+}
+
+/// How many calls the driver has had, for tests that are not in Rust.
+#[unsafe(no_mangle)]
+extern "C" fn standin_call_count() -> u64 {
+    super::lock().calls.values().sum()
 }
 
 impl State {

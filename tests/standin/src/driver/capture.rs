@@ -57,6 +57,11 @@ impl State {
         Ok(member.map_or(0, |it| 1 + u32::from(self.captures[&it.capture].is_spoilt)))
     }
 
+    /// A number that the streams of one capture share, or 0.
+    pub fn capture_id(&self, stream: usize) -> u64 {
+        (self.streams[stream].capture.as_ref()).map_or(0, |it| it.capture)
+    }
+
     pub fn spoil<T>(&mut self, member: &Membership, rule: Rule) -> Answer<T> {
         self.captures
             .entry(member.capture)

@@ -1,0 +1,1 @@
+../../../std-adapter/capi/include/stowmem.h
