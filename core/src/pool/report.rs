@@ -132,7 +132,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         Ok(PoolStats::of(counters, self.source.accounts.held.fallen()))
     }
 
-    /// The accounts of each tag, in order of name.
+    /// The accounts of each tag, in order of name. Beyond 1,024 tags, those with no blocks may be forgotten.
     pub fn tags(&self) -> impl Iterator<Item = TagStats> {
         self.tags.iter()
     }

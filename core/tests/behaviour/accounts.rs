@@ -4,8 +4,8 @@ use crate::rig::{A, device};
 use stowmem_core::backend::Window;
 use stowmem_core::internal::PoolInternals;
 use stowmem_core::{
-    Block, BudgetCell, Budgets, Counter, Error, Fixed, Heap, Limit, MIB, Mark, Pool, Request,
-    Stack, name,
+    Block, BudgetCell, Budgets, Counter, Error, Fixed, Growing, Heap, Limit, MIB, Mark, Pool,
+    Request, Stack, name,
 };
 use stowmem_sim::Sim;
 
@@ -242,4 +242,22 @@ fn a_refusal_of_held_bytes_says_how_many_are_idle() {
         pool.alloc(2 * MIB).unwrap_err().to_string(),
         "over the limit of budget \"limit\": 2097152 bytes requested with 2097152 of 2097152 in use, 2096896 of them idle"
     );
+}
+
+#[test]
+fn dead_tags_make_way_and_live_ones_stay_in_order() {
+    let mut pool = Pool::new(Heap::<Growing>::new(), Window::new(0, 1024 * MIB));
+    let mut live = std::collections::BTreeMap::new();
+    for at in 0..20_000u32 {
+        let tag = at.reverse_bits().to_string();
+        let block = pool.alloc(Request::new(256).tag(&tag)).unwrap();
+        match at % 10 {
+            0 => drop(live.insert(tag, block)),
+            _ => pool.free(block).unwrap(),
+        }
+    }
+    pool.check().unwrap();
+    assert!(pool.tags().count() <= 2 * live.len() + 2);
+    let in_use = pool.tags().filter(|it| it.blocks.current == 1);
+    assert!(in_use.map(|it| it.tag.to_string()).eq(live.into_keys()));
 }
