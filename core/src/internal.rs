@@ -2,11 +2,14 @@
 //! change it, so those crates depend on one exact version of this one.
 
 pub use crate::bare::Bare;
-#[cfg(feature = "alloc")]
-pub use crate::budget::Account;
 pub use crate::heap::Turn;
 pub use crate::pool::{LentChunk, PoolInternals, PoolLock, SharedCalls};
 use crate::{Error, Name};
+#[cfg(feature = "alloc")]
+pub use crate::{
+    budget::{Account, Appeal, BudgetId, BudgetInternals, Holder, excess_bytes},
+    heap::nearby::{Nearby, Neighbours, Plot, handle_of},
+};
 
 /// Settings of the heap's policy.
 pub trait HeapTuning {

@@ -197,8 +197,10 @@ impl DeviceBuilder {
         let mut state = DeviceState::new(self.backend, self.heap, held);
         Tiers::install(&state, self.spill)?;
         (state.budget, state.poison) = (self.budget, self.poison);
-        state.handler = self.handler.map(Arc::new);
-        (state.handler.iter()).for_each(|it| state.add_reclaimer(Step::Handler, it));
+        if let Some(handler) = self.handler {
+            state.reclaimer(Step::Handler, || Ok(Arc::new(handler)))?;
+            state.has_handler = true;
+        }
         state.recorder = recording.start()?;
         Device::around(state)
     }

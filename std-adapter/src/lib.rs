@@ -46,8 +46,8 @@ mod sparse;
 pub use sparse::SparseBuffer;
 mod spill;
 pub use spill::{
-    Contents, Eviction, PinMut, PinRef, PinSet, Pins, SpillOwner, SpillStats, Spillable, Tier,
-    TierStats,
+    Contents, Eviction, PinMut, PinRef, PinSet, Pins, SparsePinMut, SparsePinRef, SpillOwner,
+    SpillStats, Spillable, SpillableSparse, Tier, TierStats,
 };
 mod graph;
 pub use graph::{AnnouncedCapture, Graph, GraphPool, Launch};

@@ -40,6 +40,8 @@ pub(super) struct State {
     refusals: u64,
     #[cfg(feature = "alloc")]
     pub queue: super::queue::Queue,
+    #[cfg(feature = "alloc")]
+    pub holders: alloc::vec::Vec<alloc::sync::Weak<dyn super::Holder>>,
 }
 
 impl State {
@@ -107,6 +109,8 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
                 refusals: 0,
                 #[cfg(feature = "alloc")]
                 queue: super::queue::Queue::EMPTY,
+                #[cfg(feature = "alloc")]
+                holders: alloc::vec::Vec::new(),
             };
             Self { name, parent, state: Guarded::new(state) }
         }
@@ -151,6 +155,16 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
 
     pub(crate) fn charge(&self, bytes: u64) -> Result<(), Error> {
         self.admit(bytes, &State::note_peak)
+    }
+
+    /// As [`BudgetCell::charge`], and again each time that holders have made room.
+    pub(super) fn charge_reclaiming(&self, bytes: u64) -> Result<(), Error> {
+        loop {
+            match self.charge(bytes) {
+                Err(refusal) if self.relieve(&refusal) => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Charges for a call that may yet fail. [`BudgetCell::settle`] must follow.
@@ -217,6 +231,12 @@ impl<'a, L: Lock> BudgetCell<'a, L> {
     /// Nobody can wait without an allocator.
     #[cfg(not(feature = "alloc"))]
     pub(super) fn serve(&self) {}
+
+    /// Nor are there any holders.
+    #[cfg(not(feature = "alloc"))]
+    fn relieve(&self, _: &Error) -> bool {
+        false
+    }
 
     pub(super) fn headroom(&self) -> u64 {
         self.state.with(

@@ -4,6 +4,8 @@
 mod account;
 mod cell;
 #[cfg(feature = "alloc")]
+mod holders;
+#[cfg(feature = "alloc")]
 mod queue;
 mod reservation;
 #[cfg(feature = "alloc")]
@@ -12,7 +14,11 @@ mod waiting;
 pub use cell::BudgetCell;
 pub use reservation::Reservation;
 #[cfg(feature = "alloc")]
-pub use {account::Account, waiting::Waiting};
+pub use {
+    account::Account,
+    holders::{Appeal, BudgetId, BudgetInternals, Holder, excess_bytes},
+    waiting::Waiting,
+};
 
 use crate::{Error, Lock, Name, Spin};
 #[cfg(feature = "alloc")]
@@ -148,10 +154,22 @@ impl<'a, L: Lock> Budget<'a, L> {
 
     /// Charges `bytes` until the reservation is dropped. Zero bytes always fit.
     ///
+    /// Before it refuses, the devices that have memory under the budget give back what is idle
+    /// and evict spillable buffers. It blocks while they do.
+    ///
     /// # Errors
     /// [`Error::OverLimit`], naming the budget that refused, for want of room or
     /// because others wait for it. Nothing is charged.
     pub fn reserve(&self, bytes: u64) -> Result<Reservation<'a, L>, Error> {
+        self.cell().charge_reclaiming(bytes)?;
+        Ok(Reservation::of(self.clone(), bytes))
+    }
+
+    /// As [`Budget::reserve`], but it asks no device for room, and so never blocks.
+    ///
+    /// # Errors
+    /// As [`Budget::reserve`].
+    pub fn try_reserve(&self, bytes: u64) -> Result<Reservation<'a, L>, Error> {
         self.cell().charge(bytes)?;
         Ok(Reservation::of(self.clone(), bytes))
     }
@@ -161,11 +179,14 @@ impl<'a, L: Lock> Budget<'a, L> {
         self.stats().limit
     }
 
-    /// Changes the limit. One below the use only stops new charges.
+    /// Changes the limit. One below the use stops new charges, and has the devices that have memory
+    /// under the budget give back what is idle and evict spillable buffers. It blocks while they do.
     pub fn set_limit(&self, limit: impl Into<Limit>) {
         let limit = limit.into();
         self.cell().state.with(|state| state.limit = limit);
         self.cell().serve();
+        #[cfg(feature = "alloc")]
+        self.cell().shed_excess();
     }
 
     /// The bytes charged to it and its descendants.

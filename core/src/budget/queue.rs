@@ -10,6 +10,7 @@
 //! Q4. Whoever makes room calls `serve` afterwards. No waker is woken, cloned or
 //!     dropped under a budget's lock.
 
+use super::BudgetId;
 use super::cell::{BudgetCell, State};
 use crate::{Error, Lock};
 use alloc::collections::{BTreeMap, BTreeSet};
@@ -23,6 +24,8 @@ pub(super) struct Ticket(u64);
 struct Waiter {
     bytes: u64,
     waker: Option<Waker>,
+    /// The path of the budget that it asked.
+    requester: Vec<BudgetId>,
 }
 
 pub(super) struct Queue {
@@ -60,6 +63,13 @@ impl State {
         }
     }
 
+    pub(super) fn first_waiter(&self) -> Option<(u64, Vec<BudgetId>)> {
+        let (_, first) = self.queue.waiting.first_key_value()?;
+        let wanted = (self.used).saturating_add(self.queue.owed());
+        let lacking = wanted.saturating_sub(self.ceiling());
+        (lacking > 0 && first.bytes <= self.ceiling()).then(|| (lacking, first.requester.clone()))
+    }
+
     fn note_queue(&mut self) {
         self.withheld = if self.queue.waiting.is_empty() {
             self.queue.claimed
@@ -77,7 +87,12 @@ impl<L: Lock> BudgetCell<'_, L> {
             state.queue.tickets += 1;
             Ticket(state.queue.tickets)
         });
-        self.serve_with(alloc::vec![(ticket, Waiter { bytes, waker: None })]);
+        let waiter = Waiter {
+            bytes,
+            waker: None,
+            requester: self.path(),
+        };
+        self.serve_with(alloc::vec![(ticket, waiter)]);
         ticket
     }
 
@@ -117,6 +132,10 @@ impl<L: Lock> BudgetCell<'_, L> {
                     state.queue.claimed += bytes;
                     passed.push((ticket, waiter));
                 }
+            }
+            if state.withheld == State::ALL || state.queue.len() > 0 {
+                let holders = state.holders.iter().filter_map(|it| it.upgrade());
+                woken.extend(holders.map(|holder| holder.into_waker()));
             }
             state.note_queue();
             if let Some(parent) = &self.parent {

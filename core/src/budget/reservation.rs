@@ -28,12 +28,12 @@ impl<'a, L: Lock> Reservation<'a, L> {
         &self.budget
     }
 
-    /// Reserves `bytes` more.
+    /// Reserves `bytes` more, as [`Budget::reserve`] does.
     ///
     /// # Errors
     /// [`Error::OverLimit`].
     pub fn grow(&mut self, bytes: u64) -> Result<(), Error> {
-        self.budget.cell().charge(bytes)?;
+        self.budget.cell().charge_reclaiming(bytes)?;
         self.bytes += bytes;
         Ok(())
     }

@@ -23,7 +23,8 @@ impl<'a, L: Lock> Budget<'a, L> {
     /// So a task that waits while it holds bytes of the same budget can wait for ever:
     /// reserve all that a step needs at once.
     ///
-    /// The waker is woken by the thread that makes room, through [`Lock::wake`].
+    /// Meanwhile a worker thread takes back idle memory under the budget, and evicts spillable buffers
+    /// as they are unpinned. The waker is woken by the thread that makes room, through [`Lock::wake`].
     ///
     /// # Errors
     /// [`Error::OverLimit`] if `bytes` is more than a limit: at once, or at the
@@ -58,7 +59,7 @@ impl<'a, L: Lock> Future for Waiting<'a, L> {
         let (cell, bytes) = (this.budget.cell(), this.bytes);
         let ticket = match this.ticket {
             Some(ticket) => ticket,
-            None => match this.budget.reserve(bytes) {
+            None => match this.budget.try_reserve(bytes) {
                 Err(error) if error.is_shortage() => *this.ticket.insert(cell.enqueue(bytes)),
                 outcome => return Poll::Ready(outcome),
             },

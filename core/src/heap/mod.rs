@@ -14,6 +14,8 @@ mod check;
 mod chunks;
 mod layout;
 mod links;
+#[cfg(feature = "alloc")]
+pub(crate) mod nearby;
 mod node;
 mod own_regions;
 mod paging;

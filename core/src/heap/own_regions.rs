@@ -75,6 +75,13 @@ fn links_for(note: u32) -> (u32, u32) {
 }
 
 impl<S: Storage> Layout<S> {
+    /// The note of the region that `node` starts (O1).
+    #[cfg(feature = "alloc")]
+    pub fn note_of(&self, node: &Node) -> Option<u32> {
+        let sentinel = self.node(node.before);
+        (sentinel.word == Word::INERT).then_some(sentinel.prev)
+    }
+
     /// The smallest idle region that a request could have now, without wasting much (O2).
     fn idle_region(
         &self,

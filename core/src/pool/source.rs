@@ -101,7 +101,7 @@ impl<B: Backend, C: Budgeting> Supply for Source<B, C> {
             .budgets
             .on_held()
             .filter(|budget| bytes > budget.headroom_bytes())?;
-        budget.reserve(bytes).err()
+        budget.try_reserve(bytes).err()
     }
 
     fn live_peak_bytes(&self) -> u64 {

@@ -825,13 +825,13 @@ stowmem_status stowmem_device_close(struct stowmem_device *device);
 // Lets kernels on CUDA device `peer` use this device's memory, live allocations too.
 stowmem_status stowmem_device_add_peer(const struct stowmem_device *device, int peer);
 
-// Changes the most bytes to hold from the backend. After lowering it, trim.
+// Changes the most bytes to hold from the backend. Lowering it gives memory back as a trim does.
 stowmem_status stowmem_device_set_limit(const struct stowmem_device *device, uint64_t limit_bytes);
 
 // Blocks until all work queued on the device has ended.
 stowmem_status stowmem_device_synchronize(const struct stowmem_device *device);
 
-// Gives idle memory back until at most `target_bytes` are held, or none is idle. If
+// Gives back idle memory, and then evicts, until at most `target_bytes` are held or no more can go. If
 // it must, it waits for work on freed memory. `given_back_bytes` may be null.
 stowmem_status stowmem_device_trim(const struct stowmem_device *device,
                                    uint64_t target_bytes,

@@ -314,7 +314,7 @@ pub extern "C" fn stowmem_device_add_peer(
     guard(|| admitted(device)?.add_peer(peer))
 }
 
-/// Changes the most bytes to hold from the backend. After lowering it, trim.
+/// Changes the most bytes to hold from the backend. Lowering it gives memory back as a trim does.
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_device_set_limit(
     device: Option<&stowmem_device>,
@@ -329,7 +329,7 @@ pub extern "C" fn stowmem_device_synchronize(device: Option<&stowmem_device>) ->
     guard(|| Ok(device_of(device)?.synchronize()?))
 }
 
-/// Gives idle memory back until at most `target_bytes` are held, or none is idle. If
+/// Gives back idle memory, and then evicts, until at most `target_bytes` are held or no more can go. If
 /// it must, it waits for work on freed memory. `given_back_bytes` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_trim(

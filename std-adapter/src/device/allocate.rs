@@ -90,9 +90,9 @@ impl Stream {
             });
         }
         if matches!(self.device_state().held.limit(), crate::Limit::Bytes(limit) if bytes > limit) {
-            drop(self.device_state().held.reserve(bytes)?);
+            drop(self.device_state().held.try_reserve(bytes)?);
         }
-        reclaiming(Step::IdlePools, self, request, || budget.reserve(bytes)).map(Some)
+        reclaiming(Step::IdlePools, self, request, || budget.try_reserve(bytes)).map(Some)
     }
 
     /// Gets the memory for a request, from the cache, the pool's fast path or its slow one.
@@ -105,7 +105,11 @@ impl Stream {
         }
         let block = self.pool().try_alloc(&request.block.on(self.timeline_id()));
         let block = block.map_or_else(|| self.take_slowly(request), Ok)?;
-        Ok(Memory::exact(block, len))
+        let align_log2 = request.block.alignment().trailing_zeros() as u8;
+        Ok(Memory {
+            align_log2,
+            ..Memory::exact(block, len)
+        })
     }
 
     #[inline(never)]
@@ -140,7 +144,13 @@ impl Stream {
     /// Frees memory of this device whose last work is on this stream. `passed` says
     /// that the caller passed the stream, so that it may be touched.
     #[inline]
-    pub(crate) fn put(&self, Memory { block, len, class }: Memory, passed: bool) {
+    pub(crate) fn put(
+        &self,
+        Memory {
+            block, len, class, ..
+        }: Memory,
+        passed: bool,
+    ) {
         let mark = self.timeline().mark();
         let due = match class {
             None => self.pool().free(block, mark),

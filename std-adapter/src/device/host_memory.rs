@@ -141,19 +141,22 @@ impl Device {
         if let Some(host) = &*host {
             return Ok(host.clone());
         }
-        let held = Budget::new("device", Limit::Unlimited)?;
+        let device = self.device_state();
         Ok(host
-            .insert(self.device_state().new_host_pool(held)?)
+            .insert(device.new_host_pool(&device.host_budget)?)
             .clone())
     }
 }
 
 impl DeviceState {
-    /// A device on the backend's host memory, which `held` bounds.
-    pub fn new_host_pool(&self, held: Budget) -> Result<Device, Error> {
+    /// A device on the backend's host memory, held `within` a budget under its own for that.
+    pub fn new_host_pool(&self, within: &Budget) -> Result<Device, Error> {
         let memory = HostMemory(self.backend.clone());
         memory.inner()?;
-        Device::around(Self::new(Arc::new(memory), Heap::new(), held))
+        let held = within.child("device", Limit::Unlimited)?;
+        let mut state = Self::new(Arc::new(memory), Heap::new(), held);
+        state.shares_backend_under = Some(self.host_budget.clone());
+        Device::around(state)
     }
 }
 

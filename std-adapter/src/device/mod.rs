@@ -12,22 +12,23 @@ mod recording;
 mod request;
 mod reshape;
 mod shortage;
+mod stake;
 mod stream;
 mod stream_lifecycle;
 mod stream_list;
+mod trim;
 mod view;
 
 pub(crate) use {access::*, access_tracker::*, capture::*, host_memory::*, recording::*};
 pub use {buffer::Buffer, event::Event, host_memory::Plain, observe::StatsScope};
 pub use {request::Request, shortage::Shortage, stream::Stream, view::View, view::ViewMut};
-pub(crate) use {request::*, shortage::*, stream::*, view::*};
+pub(crate) use {request::*, shortage::*, stake::Stake, stream::*, view::*};
 
 use crate::pool::SharedPool;
 use crate::record::Recorder;
-use crate::sys::{AddressMap, AnyBackend, AtomicU64, Mutex, Workers};
-use crate::{Budget, Error};
-use std::any::Any;
-use std::sync::{Arc, Weak};
+use crate::sys::{AddressMap, AnyBackend, AtomicU32, AtomicU64, Mutex, Workers};
+use crate::{Budget, Error, Limit};
+use std::sync::Arc;
 use stowmem_core::{Growing, Heap};
 
 /// One backend's memory, and the streams that use it.
@@ -45,43 +46,48 @@ pub(crate) struct DeviceState {
     pub held: Budget,
     /// Is charged for each request that names no budget.
     pub budget: Option<Budget>,
-    reclaimers: Mutex<Vec<(Step, Weak<dyn Reclaimer>)>>,
-    queued_work: Arc<QueuedWork>,
-    pub handler: Option<Arc<Handler>>,
+    held_stake: Mutex<Option<Arc<Stake>>>,
+    /// A budget whose other holders take their memory from the same backend.
+    shares_backend_under: Option<Budget>,
+    reclaimers: Mutex<Reclaimers>,
+    pub has_handler: bool,
+    /// How many workers are evicting for waiters. Relaxed: one counts itself before it looks at
+    /// memory, and whoever loosens some looks here after taking the lock that guards it.
+    watchers: Arc<AtomicU32>,
     /// How many spillable buffers have left the device. Raised with release once one's memory
     /// has been freed, and loaded with acquire before a request that may need it.
     pub departures: Arc<AtomicU64>,
-    /// What the `spill` layer keeps for the device.
-    pub spill_tiers: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
     pub poison: bool,
     pub workers: Workers,
     pub recorder: Option<Recorder>,
     /// Buffers in raw form. Each keeps its device alive until it is taken back.
     pub parked: Mutex<AddressMap<Buffer>>,
     host: Mutex<Option<Device>>,
+    /// Holds all the pools of host memory: that one, and the host tier.
+    pub host_budget: Budget,
 }
 
 impl DeviceState {
     /// With every setting at its default, and no recording.
     pub fn new(backend: AnyBackend, heap: Heap<Growing>, held: Budget) -> Self {
-        let state = Self {
+        Self {
             pool: SharedPool::new(heap, backend.clone(), held.clone()),
             backend,
             held,
             budget: None,
-            reclaimers: Mutex::default(),
-            queued_work: Arc::new(QueuedWork),
-            handler: None,
+            held_stake: Mutex::default(),
+            shares_backend_under: None,
+            reclaimers: Mutex::new(built_in_reclaimers()),
+            has_handler: false,
+            watchers: Arc::default(),
             departures: Arc::default(),
-            spill_tiers: Mutex::default(),
             poison: false,
             workers: Workers::default(),
             recorder: None,
             parked: Mutex::default(),
             host: Mutex::default(),
-        };
-        state.add_reclaimer(Step::QueuedWork, &state.queued_work);
-        state
+            host_budget: Budget::new("host memory", Limit::Unlimited).expect("the name is short"),
+        }
     }
 
     /// The most that the device could hand out now, if nothing were live.
@@ -112,7 +118,7 @@ impl Device {
     }
 
     /// The budget that bounds the bytes held from the backend. Its limit can be
-    /// changed at any time; after lowering it, [`Device::trim`] gives back what is idle.
+    /// changed at any time; lowering it gives memory back as [`Device::trim`] does.
     pub fn held_budget(&self) -> &Budget {
         &self.device_state().held
     }

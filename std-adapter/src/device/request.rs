@@ -5,11 +5,13 @@ use stowmem_core::plan::Slot;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(crate) struct Flags: u8 {
+    pub(crate) struct Flags: u16 {
         const ZEROED = 1;
         const NEVER_BLOCK = 2;
         /// Though it may never block, it waits for other threads' calls to the backend.
         const WAITS_FOR_TURN = 1 << 2;
+        /// It is for pages to map, so no hole in the heap will do.
+        const WHOLE_PAGES = 1 << 3;
         /// The caller has charged its budget already.
         const PREPAID = 1 << 4;
         /// It never draws on the stream's attached reservation.
@@ -17,6 +19,8 @@ bitflags::bitflags! {
         const KEEP_ADDRESS = 1 << 6;
         /// The handler is left to a caller further out.
         const NO_HANDLER = 1 << 7;
+        /// It brings back contents that were accepted, so full tiers may not stop it.
+        const MAY_BORROW = 1 << 8;
     }
 }
 

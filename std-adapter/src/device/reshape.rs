@@ -73,11 +73,21 @@ impl Stream {
             buffer.view(range.clone())?;
         }
         self.take_over(buffer)?;
-        let Memory { block, len, class } = buffer.memory.take().ok_or(EMPTY)?;
+        let Memory {
+            block,
+            len,
+            class,
+            align_log2,
+        } = buffer.memory.take().ok_or(EMPTY)?;
         // A second handle to the block, so that the buffer is whole if this fails.
         let (mut blocks, whole) = (Vec::new(), block.into_raw());
         let block = Block::from_raw(whole);
-        let old = buffer.memory.insert(Memory { block, len, class });
+        let old = buffer.memory.insert(Memory {
+            block,
+            len,
+            class,
+            align_log2,
+        });
         self.pool().with_pool(|pool| {
             let (whole, mark) = (Block::from_raw(whole), self.timeline().mark());
             pool.keep(whole, ranges, mark, |it| blocks.push(it))?;
@@ -92,7 +102,11 @@ impl Stream {
         let pieces = blocks.into_iter().zip(ranges).map(|(block, range)| {
             // The ranges lie apart within the length that was charged, so this can't fail.
             let charge = (buffer.charge.as_mut()).and_then(|all| all.split(block.size()).ok());
-            let memory = Memory::exact(block, range.end - range.start);
+            let align_log2 = align_log2.min(block.address().trailing_zeros() as u8);
+            let memory = Memory {
+                align_log2,
+                ..Memory::exact(block, range.end - range.start)
+            };
             Buffer::new(self.clone(), Some(memory), charge)
         });
         Ok(pieces.collect())
@@ -117,7 +131,7 @@ impl Stream {
         let more = (budget.as_ref())
             .map(|budget| {
                 reclaiming(Step::IdlePools, self, &request, || {
-                    budget.reserve(more_bytes)
+                    budget.try_reserve(more_bytes)
                 })
             })
             .transpose()?;

@@ -118,7 +118,10 @@ impl Device {
     /// Makes a device of its state, by giving it its default stream.
     pub(crate) fn around(state: DeviceState) -> Result<Self, Error> {
         let state = Arc::new(state);
-        enrol(&state, None, RawStream::DEFAULT, Origin::Default, 0).map(Self)
+        let stream = enrol(&state, None, RawStream::DEFAULT, Origin::Default, 0)?;
+        let stake = stream.stake_in(&state.held);
+        *state.held_stake.lock() = Some(stake);
+        Ok(Self(stream))
     }
 }
 

@@ -29,7 +29,8 @@ impl GraphPool {
     ///
     /// # Safety
     /// All work that is queued on the stream meanwhile is captured. The graph is launched only while
-    /// the result and all other memory that it uses live, and never beside another of this pool.
+    /// the result and all other memory that it uses live, never beside another of this pool,
+    /// and never from the start of a [sleep](crate::Device::sleep) of the pool's tag to the end of a wake.
     ///
     /// # Errors
     /// [`Error::Capturing`] if the stream's capture has begun or the pool has one open,

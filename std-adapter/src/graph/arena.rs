@@ -4,13 +4,14 @@
 //! A2. Memory is taken from the start, so one number, a *reach*, says how much a
 //!     graph needs: bytes of the sparse buffer, or a count of segments.
 //! A3. Growing never waits for a stream, spills or calls the handler.
+//! A4. While it sleeps it is a spillable buffer, and nothing is allocated, released or launched.
 
-use crate::device::Flags;
-use crate::{Budget, Buffer, Error, GIB, MIB, Request, SparseBuffer, Stream};
+use crate::device::{Flags, OwnedRequest};
+use crate::{Buffer, Error, GIB, MIB, Request, SparseBuffer, SpillableSparse, Stream};
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use stowmem_core::{BareHeap, Block, Growing};
 
-const TAG: &str = "graphs";
 /// A3. Another thread's call to the backend is no reason to fail a capture.
 pub(super) const FLAGS: Flags = Flags::NEVER_BLOCK.union(Flags::WAITS_FOR_TURN);
 /// The addresses to reserve on a device of unknown size.
@@ -20,13 +21,15 @@ const SEGMENT_BYTES: u64 = 2 * MIB;
 
 enum Store {
     Paged(Box<SparseBuffer>),
+    Asleep(Arc<SpillableSparse>),
     Segments(Vec<Buffer>),
 }
 
 pub(super) struct Arena {
     /// An ordinary stream that runs no work of its own, for the store to be allocated on.
     pub home: Stream,
-    pub budget: Option<Budget>,
+    /// Has its tag and its budget.
+    pub like: OwnedRequest,
     /// Stands for launches that we are not told of, if there may be any.
     unseen: Option<Stream>,
     store: Store,
@@ -35,18 +38,29 @@ pub(super) struct Arena {
     ends: BTreeSet<u64>,
 }
 
-fn request(len: u64, budget: Option<&Budget>) -> Request<'_> {
-    let request = Request::new(len).tag(TAG);
-    request.with_flags(FLAGS).or_budget(budget)
+/// Reserves addresses for as much as the device has. If they are scarce, it leaves most to the rest of the program.
+fn reserve(home: &Stream, like: Request<'_>) -> Result<SparseBuffer, Error> {
+    let most = home.backend().capacity().unwrap_or(DEFAULT_SPAN);
+    let mut span = most;
+    loop {
+        match home.alloc_sparse(like.with_len(span)) {
+            Err(error) if error.is_out_of_memory() && span > SEGMENT_BYTES => span /= 2,
+            Ok(probe) if span < most => {
+                drop(probe);
+                return home.alloc_sparse(like.with_len(span / 4));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 impl Arena {
-    pub fn new(home: Stream, budget: Option<&Budget>) -> Result<Self, Error> {
-        let span = request(home.backend().capacity().unwrap_or(DEFAULT_SPAN), budget);
-        home.budget_for(&span)?;
+    pub fn new(home: Stream, like: Request<'_>) -> Result<Self, Error> {
+        let like = like.with_flags(FLAGS);
+        home.budget_for(&like)?;
         let mut heap = BareHeap::new();
         let store = if home.backend().pages().is_some() {
-            let sparse = home.alloc_sparse(span)?;
+            let sparse = reserve(&home, like)?;
             heap.add_range(sparse.address(), sparse.len())?;
             Store::Paged(Box::new(sparse))
         } else {
@@ -54,7 +68,7 @@ impl Arena {
         };
         Ok(Self {
             home,
-            budget: budget.cloned(),
+            like: OwnedRequest::new(&like)?,
             unseen: None,
             store,
             heap,
@@ -65,6 +79,7 @@ impl Arena {
     pub fn held_bytes(&self) -> u64 {
         match &self.store {
             Store::Paged(sparse) => sparse.held_bytes(),
+            Store::Asleep(sleeper) => sleeper.held_bytes(),
             Store::Segments(segments) => segments.iter().map(Buffer::len).sum(),
         }
     }
@@ -74,10 +89,7 @@ impl Arena {
         let block = match (self.heap.alloc(wanted), &mut self.store) {
             (Err(error), Store::Segments(segments)) if error.is_out_of_memory() => {
                 let size = wanted.rounded_size(crate::pool::GRANULE)?;
-                let take = |size| {
-                    self.home
-                        .alloc(request(size, self.budget.as_ref()).align(align))
-                };
+                let take = |size| self.home.alloc(self.like.get().with_len(size).align(align));
                 let segment = take(size.max(SEGMENT_BYTES)).or_else(|_| take(size))?;
                 self.heap.add_range(segment.address(), segment.len())?;
                 self.unseen.iter().for_each(|it| segment.record_use(it));
@@ -107,6 +119,7 @@ impl Arena {
     pub fn reach_of(&self, address: u64, len: u64) -> u64 {
         match &self.store {
             Store::Paged(sparse) => address + len - sparse.address(),
+            Store::Asleep(sleeper) => address + len - sleeper.address(),
             Store::Segments(segments) => {
                 let holds =
                     |segment: &Buffer| address.wrapping_sub(segment.address()) < segment.len();
@@ -122,6 +135,7 @@ impl Arena {
                 let live = self.ends.last().map_or(0, |end| end - sparse.address());
                 sparse.release(&self.home, reach.max(live)..)
             }
+            Store::Asleep(_) => Ok(()),
             // A heap can't give up a range, and a new one would not know the live blocks.
             Store::Segments(_) if !self.ends.is_empty() => Ok(()),
             Store::Segments(segments) => {
@@ -136,10 +150,49 @@ impl Arena {
         }
     }
 
+    /// Makes its memory a spillable buffer. Only live temporaries have contents that are worth a copy.
+    pub fn loosen(&mut self) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        self.store = match std::mem::replace(&mut self.store, Store::Segments(Vec::new())) {
+            Store::Paged(sparse) if sparse.held_bytes() > 0 => match sparse.into_spillable() {
+                Ok(sleeper) => {
+                    if self.ends.is_empty() {
+                        sleeper.forget_contents();
+                    }
+                    Store::Asleep(Arc::new(sleeper))
+                }
+                Err(rejected) => {
+                    outcome = Err(rejected.error);
+                    Store::Paged(Box::new(rejected.value))
+                }
+            },
+            other => other,
+        };
+        outcome
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        matches!(self.store, Store::Asleep(_))
+    }
+
+    /// Undoes [`Arena::loosen`] if its memory is on the device. Otherwise it gives what is to be brought there.
+    pub fn fasten(&mut self) -> Option<Arc<SpillableSparse>> {
+        let Store::Asleep(sleeper) = &self.store else {
+            return None;
+        };
+        let Some(sparse) = sleeper.take_back() else {
+            return Some(sleeper.clone());
+        };
+        self.unseen.iter().for_each(|it| sparse.record_use(it));
+        self.store = Store::Paged(Box::new(sparse));
+        None
+    }
+
     /// Makes all its memory, from now on, outlive the work of `unseen`.
     pub fn outlive(&mut self, unseen: Stream) {
         match &self.store {
             Store::Paged(sparse) => sparse.record_use(&unseen),
+            Store::Asleep(_) => {}
             Store::Segments(segments) => segments.iter().for_each(|it| it.record_use(&unseen)),
         }
         self.unseen = Some(unseen);
@@ -149,6 +202,7 @@ impl Arena {
     pub fn write_on(&mut self, stream: &Stream) -> Result<(), Error> {
         match &mut self.store {
             Store::Paged(sparse) => sparse.tracker.write_on(stream),
+            Store::Asleep(_) => unreachable!("A4"),
             Store::Segments(segments) => {
                 (segments.iter_mut()).try_for_each(|segment| segment.tracker.write_on(stream))
             }

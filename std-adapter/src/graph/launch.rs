@@ -75,6 +75,7 @@ impl<'a> Launch<'a> {
 
     /// Queues the graph's work, after conflicting work on any stream and after every
     /// earlier launch from its pool. All that it was given stays in place until it ends.
+    /// If the pool [sleeps](crate::Device::sleep), this blocks until it is awake.
     ///
     /// # Errors
     /// [`Error::NotGiven`] if the captured work used memory that this was not given,
@@ -97,7 +98,7 @@ impl<'a> Launch<'a> {
             stream.writes(view)?;
         }
         lacking.require_covered()?;
-        graph.pool.0.with_state(|state| {
+        graph.pool.0.awake(|state| {
             state.arena.write_on(stream)?;
             // SAFETY: both handles are live. By G2 and G3 all that the work touches is
             // live, ordered and outlived.

@@ -16,9 +16,10 @@ mod launch;
 
 use crate::device::{Access, Capture, Flags, OUTSIDE_CAPTURE, Origin};
 use crate::pool::Memory;
+use crate::spill::{Sleeper, Tiers};
 use crate::sys::{Mutex, WakerDelay, thread};
 use crate::timeline::Fence;
-use crate::{Budget, Buffer, Device, Error, Request, Stream, View};
+use crate::{Budget, Buffer, Device, Error, Name, Request, SpillableSparse, Stream, Tier, View};
 pub use announced::AnnouncedCapture;
 use arena::Arena;
 use footprint::Footprint;
@@ -50,6 +51,7 @@ pub struct GraphPool(Arc<PoolInner>);
 
 struct PoolInner {
     stream: Stream,
+    tag: Name,
     /// Taken before any lock of the device's.
     state: Mutex<State>,
 }
@@ -103,6 +105,20 @@ impl PoolInner {
         section(&mut self.state.lock())
     }
 
+    /// As [`Self::with_state`], once the pool is awake. That may spill and call the handler, so it holds no lock meanwhile.
+    fn awake<T>(&self, section: impl FnOnce(&mut State) -> Result<T, Error>) -> Result<T, Error> {
+        loop {
+            let (delay, mut state) = (WakerDelay::new(), self.state.lock());
+            let Some(sleeper) = state.fasten() else {
+                return section(&mut state);
+            };
+            drop((state, delay));
+            sleeper.move_to(Tier::Device)?;
+            // A wake of its whole tag may have it pinned.
+            thread::yield_now();
+        }
+    }
+
     fn in_capture<T>(
         &self,
         stream: &Stream,
@@ -117,12 +133,13 @@ impl PoolInner {
     /// Starts a capture, once the work on freed memory has ended.
     fn open(&self, open: Open) -> Result<(), Error> {
         self.stream.pool().finish_freed()?;
-        let mut state = self.state.lock();
-        if state.open.is_some() {
-            return Err(Error::Capturing);
-        }
-        state.open = Some(open);
-        drop(state);
+        self.awake(|state| {
+            if state.open.is_some() {
+                return Err(Error::Capturing);
+            }
+            state.open = Some(open);
+            Ok(())
+        })?;
         self.stream.timeline().gate.enter();
         Ok(())
     }
@@ -149,7 +166,38 @@ impl PoolInner {
     }
 }
 
+impl Sleeper for PoolInner {
+    fn loosen(&self) -> Result<(), Error> {
+        self.with_state(|state| match state.open {
+            Some(_) => Err(Error::Capturing),
+            None => state.arena.loosen(),
+        })
+    }
+
+    fn fasten(&self) {
+        self.with_state(State::fasten);
+    }
+}
+
+impl Drop for PoolInner {
+    fn drop(&mut self) {
+        if let Ok(tiers) = Tiers::of(self.stream.device_state()) {
+            tiers.remove_sleeper(self.tag, self);
+        }
+    }
+}
+
 impl State {
+    /// As [`Arena::fasten`]. Graphs may have been dropped while it slept.
+    fn fasten(&mut self) -> Option<Arc<SpillableSparse>> {
+        let was_asleep = self.arena.is_asleep();
+        let sleeper = self.arena.fasten();
+        if was_asleep {
+            self.shrink();
+        }
+        sleeper
+    }
+
     fn shrink(&mut self) {
         let open = self.open.as_ref().map(|open| open.reach);
         let reach = self.reaches.iter().copied().chain(open).max();
@@ -164,7 +212,7 @@ impl GraphPool {
     /// # Errors
     /// [`Error::Unsupported`] on a backend that can't capture, or as [`Device::new_stream`].
     pub fn new(device: &Device) -> Result<Self, Error> {
-        Self::charged_to(device, None)
+        Self::like(device, Request::default())
     }
 
     /// As [`GraphPool::new`], with its memory charged to `budget`.
@@ -172,17 +220,25 @@ impl GraphPool {
     /// # Errors
     /// As [`GraphPool::new`], or [`Error::InvalidArgument`] if the budget is not nested in the device's.
     pub fn with_budget(device: &Device, budget: &Budget) -> Result<Self, Error> {
-        Self::charged_to(device, Some(budget))
+        Self::like(device, Request::default().budget(budget))
     }
 
-    fn charged_to(device: &Device, budget: Option<&Budget>) -> Result<Self, Error> {
+    /// As [`GraphPool::new`], with the tag and the budget of `like`, if it has them. The pool
+    /// [sleeps](Device::sleep) with its tag.
+    ///
+    /// # Errors
+    /// As [`GraphPool::with_budget`], or a tag that is too long.
+    pub fn like(device: &Device, like: Request<'_>) -> Result<Self, Error> {
         graphs_of(&device.0)?;
-        let arena = Arena::new(device.new_stream()?, budget)?;
+        let tag = Name::new(like.block.tag_name().unwrap_or("graphs"))?;
+        let like = Request::default().tag(tag.as_str()).or_budget(like.budget);
+        let arena = Arena::new(device.new_stream()?, like)?;
         let stream = device.make_stream(Origin::Graph, 0)?;
         stream.timeline().set_handle(None);
         stream.timeline().note_finished(u64::MAX);
         let pool = Arc::new(PoolInner {
             stream,
+            tag,
             state: Mutex::new(State {
                 arena,
                 reaches: Vec::new(),
@@ -190,6 +246,7 @@ impl GraphPool {
             }),
         });
         *pool.stream.0.capture.lock() = Some(Arc::downgrade(&pool) as _);
+        Tiers::of(device.device_state())?.add_sleeper(tag, Arc::downgrade(&pool) as _);
         Ok(Self(pool))
     }
 
@@ -198,7 +255,7 @@ impl GraphPool {
         self.0.stream.device()
     }
 
-    /// The bytes that it holds for its graphs.
+    /// The bytes that it holds for its graphs; 0 while it sleeps.
     pub fn held_bytes(&self) -> u64 {
         self.0.state.lock().arena.held_bytes()
     }
@@ -286,7 +343,9 @@ impl Capture for PoolInner {
             let len = request.len();
             if len == 0 || request.block.is_long_lived() {
                 let request = request.with_flags((request.flags - Flags::ZEROED) | arena::FLAGS);
-                return arena.home.alloc(request.or_budget(arena.budget.as_ref()));
+                return arena
+                    .home
+                    .alloc(request.or_budget(arena.like.budget.as_ref()));
             }
             let block = arena.alloc(len, request.block.alignment())?;
             open.reach = open

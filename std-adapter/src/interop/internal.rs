@@ -1,4 +1,4 @@
-//! What only stowmem's C library needs. **None of it is stable:** any release may
+//! What only stowmem's C library and tests need. **None of it is stable:** any release may
 //! change it, so that crate depends on one exact version of this one.
 
 use crate::Error;
@@ -49,4 +49,9 @@ impl StreamInternals for crate::Stream {
     fn is_captured_by_pool(&self) -> bool {
         self.is_for_capture()
     }
+}
+
+/// Blocks until no worker is evicting for the waiters of `budget`, and none has reason to.
+pub fn settle(budget: &crate::Budget) {
+    crate::device::Stake::settle(budget);
 }

@@ -135,6 +135,7 @@ impl Stream {
             block,
             len,
             class: Some(class),
+            ..
         }) = entry.map(|it| it.into_memory())
         else {
             return false;

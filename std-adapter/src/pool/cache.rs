@@ -105,8 +105,10 @@ impl Cache {
     #[inline(always)]
     pub fn hand_out(&mut self, block: Block, class: Class, len: u64) -> Memory {
         self.padding_bytes = self.padding_bytes.wrapping_add(block.size() - len);
-        let class = Some(class);
-        Memory { block, len, class }
+        Memory {
+            class: Some(class),
+            ..Memory::exact(block, len)
+        }
     }
 
     #[inline(always)]

@@ -109,14 +109,15 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Maps a new chunk at each of `places`, where nothing is mapped, or else at none.
+    /// Maps a new chunk at each of `places`, where nothing is mapped, or else at none. They come to `bytes`.
     pub fn back(
         &mut self,
         range: &Arc<AddressRange>,
-        places: impl Iterator<Item = Range<u64>> + Clone,
+        bytes: u64,
+        places: impl Iterator<Item = Range<u64>>,
         request: Request<'_>,
     ) -> Result<Chunks, Error> {
-        self.make_room(places.clone().map(|it| it.end - it.start).sum())?;
+        self.make_room(bytes)?;
         let mut chunks = Chunks::new();
         for Range { start, end } in places {
             match self.map_new(range.address + start, request.with_size(end - start)) {

@@ -14,13 +14,19 @@ pub(crate) struct Memory {
     pub len: u64,
     /// Set if the block was rounded up to a class, and can be cached.
     pub class: Option<Class>,
+    /// Of the alignment that was asked for, if that is more than every block has.
+    pub align_log2: u8,
 }
 
 impl Memory {
     #[inline(always)]
     pub fn exact(block: Block, len: u64) -> Self {
-        let class = None;
-        Self { block, len, class }
+        Self {
+            block,
+            len,
+            class: None,
+            align_log2: 0,
+        }
     }
 
     /// What its class added to its length.
@@ -45,6 +51,7 @@ impl RawEntry {
             len: self.block.size() - u64::from(self.padding),
             block: self.block,
             class: self.class,
+            align_log2: 0,
         }
     }
 }
@@ -65,7 +72,13 @@ impl<const SLOTS: usize> RawTable<SLOTS> {
 
     /// Lists a block, and gives its address.
     #[inline(always)]
-    pub fn insert(&mut self, Memory { block, len, class }: Memory, timeline: Timeline) -> u64 {
+    pub fn insert(
+        &mut self,
+        Memory {
+            block, len, class, ..
+        }: Memory,
+        timeline: Timeline,
+    ) -> u64 {
         let address = block.address();
         let slot = match self.front.get_mut(Self::slot_of(address)) {
             Some(slot @ None) => slot,

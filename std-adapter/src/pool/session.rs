@@ -77,8 +77,8 @@ impl SharedPool {
     }
 
     /// Gives idle memory back until at most `target_bytes` are held, waiting for
-    /// the work on freed memory if it must. Returns the bytes given back.
-    pub fn trim(&self, target_bytes: u64) -> Result<u64, Error> {
+    /// the work on freed memory if it must and `may_wait`. Returns the bytes given back.
+    pub fn trim(&self, target_bytes: u64, may_wait: bool) -> Result<u64, Error> {
         let mut sum = 0;
         let mut trim = |session: &mut Session<'_>| {
             session.drain_caches();
@@ -90,8 +90,8 @@ impl SharedPool {
             session.take_turn(Turn::Alone)?;
             Ok(session.unfinished())
         };
-        let work = self.reaped().in_turn(true, &mut trim)?;
-        if !work.is_empty() {
+        let work = self.reaped().in_turn(may_wait, &mut trim)?;
+        if may_wait && !work.is_empty() {
             self.wait_for_all(&work)?;
             self.reaped().in_turn(true, &mut trim)?;
         }

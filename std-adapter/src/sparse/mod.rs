@@ -5,17 +5,20 @@
 //! S2. Views reach only backed bytes, and borrow the buffer, so no safe call
 //!     queues work on addresses that may lose their backing first.
 //! S3. A call that fails or unwinds leaves the same ranges backed.
+//! S4. A backing's lock comes before the device's, and is not held across a wait or a spill.
 
+mod backing;
 mod ranges;
+mod shared;
 
-use crate::device::{AccessTracker, Flags, OwnedRequest, Span, record, record_outcome, serve};
-use crate::pool::{AddressRange, Chunks, pages_of};
-use crate::record::Action;
+use crate::device::{AccessTracker, Flags, OwnedRequest, Span, Step, reclaiming, record_outcome};
+use crate::pool::{AddressRange, GRANULE, pages_of};
+use crate::sys::{Mutex, WakerDelay};
 use crate::{Error, Request, Reservation, Stream, View, ViewMut};
-pub(crate) use ranges::Ranges;
+use backing::Backing;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
-use stowmem_core::internal::LentChunk;
+pub(crate) use {ranges::Ranges, shared::SharedPages};
 
 /// A long range of device addresses, of which only the backed parts cost memory.
 /// Its address never changes.
@@ -37,13 +40,32 @@ pub struct SparseBuffer {
     /// `None` if no budget is charged.
     pub(crate) charge: Option<Reservation>,
     pub(crate) flags: Flags,
-    space: Arc<AddressRange>,
-    len: u64,
-    chunk_bytes: u64,
     /// For its tag and its budget.
-    request: OwnedRequest,
-    backed: Ranges,
-    chunks: Chunks,
+    pub(crate) request: OwnedRequest,
+    pub(crate) shares_pages: bool,
+    place: Place,
+    len: u64,
+}
+
+/// Where a buffer's addresses are.
+struct Place {
+    backing: Arc<Mutex<Backing>>,
+    address: u64,
+    /// Its offset in the backing's reservation.
+    start: u64,
+    chunk_bytes: u64,
+}
+
+impl Place {
+    fn reserve(stream: &Stream, size: u64, chunk_bytes: u64) -> Result<Self, Error> {
+        let space = AddressRange::reserve(stream.backend(), size)?;
+        Ok(Self {
+            address: space.address,
+            backing: Arc::new(Mutex::new(Backing::new(space, chunk_bytes))),
+            start: 0,
+            chunk_bytes,
+        })
+    }
 }
 
 impl Stream {
@@ -79,25 +101,33 @@ impl Stream {
             let why = "a sparse buffer is aligned to one page at most";
             return Err(Error::InvalidArgument(why));
         }
-        let budget = self.budget_for(&request)?;
-        Ok(SparseBuffer {
-            tracker: AccessTracker::new(self.clone()),
-            charge: budget.map(|budget| budget.reserve(0)).transpose()?,
-            flags: request.flags,
-            request: OwnedRequest::new(&request.or_budget(budget))?,
-            space: Arc::new(AddressRange::reserve(self.backend(), size)?),
-            len: request.len(),
-            chunk_bytes: chunk_bytes.clamp(1, size).next_multiple_of(page_size),
-            backed: Ranges::default(),
-            chunks: Chunks::new(),
-        })
+        let chunk_bytes = chunk_bytes.clamp(1, size).next_multiple_of(page_size);
+        SparseBuffer::new(self, &request, Place::reserve(self, size, chunk_bytes)?)
     }
 }
 
 impl SparseBuffer {
+    fn new(stream: &Stream, request: &Request<'_>, place: Place) -> Result<Self, Error> {
+        let budget = stream.budget_for(request)?;
+        Ok(Self {
+            tracker: AccessTracker::new(stream.clone()),
+            charge: budget.map(|budget| budget.try_reserve(0)).transpose()?,
+            flags: request.flags,
+            request: OwnedRequest::new(&request.or_budget(budget))?,
+            shares_pages: false,
+            place,
+            len: request.len(),
+        })
+    }
+
+    fn with_backing<T>(&self, section: impl FnOnce(&mut Backing) -> T) -> T {
+        let _delay = WakerDelay::new();
+        section(&mut self.place.backing.lock())
+    }
+
     /// The device address of the first byte, backed or not.
     pub fn address(&self) -> u64 {
-        self.space.address
+        self.place.address
     }
 
     /// The length that was asked for, which is never 0.
@@ -113,25 +143,22 @@ impl SparseBuffer {
 
     /// How much backing comes or goes at a time.
     pub fn chunk_bytes(&self) -> u64 {
-        self.chunk_bytes
+        self.place.chunk_bytes
     }
 
     /// The sum of the backed ranges' lengths.
     pub fn backed_bytes(&self) -> u64 {
-        self.backed.bytes
+        self.with_backing(|it| it.backed.bytes)
     }
 
     /// The backed ranges, in order, with neighbours merged.
     pub fn backed_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.backed.set.iter().cloned()
+        (self.with_backing(|it| it.backed.set.iter().cloned().collect::<Vec<_>>())).into_iter()
     }
 
     /// The bytes of the chunks behind them, which is what its budget is charged.
     pub fn held_bytes(&self) -> u64 {
-        // Only the last chunk can be short.
-        self.chunks.last_key_value().map_or(0, |(_, last)| {
-            (self.chunks.len() as u64 - 1) * self.chunk_bytes + last.chunk().size
-        })
+        self.with_backing(|it| it.held_bytes())
     }
 
     /// Backs a range, for work queued from now on. What is backed already keeps
@@ -141,26 +168,39 @@ impl SparseBuffer {
     /// [`Error::OutOfBounds`], [`Error::ForeignHandle`] for another device's
     /// stream, or as [`Stream::alloc`]. Then nothing more is backed.
     pub fn back(&mut self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<(), Error> {
+        self.back_with(self.flags, stream, range)
+    }
+
+    /// As [`SparseBuffer::back`], with `flags` in place of its own.
+    pub(crate) fn back_with(
+        &mut self,
+        flags: Flags,
+        stream: &Stream,
+        range: impl RangeBounds<u64>,
+    ) -> Result<(), Error> {
         let range = self.admit(stream, range)?;
-        let gaps: Vec<_> = self.backed.set.gaps(&range).collect();
+        let (gaps, chunk_bytes) = self.with_backing(|it| {
+            let gaps: Vec<_> = it.backed.set.gaps(&range).collect();
+            let bytes = it.lacking_bytes(&gaps);
+            (gaps, bytes)
+        });
         if gaps.is_empty() {
             return Ok(());
         }
-        let first_byte = stream.first_byte(self.flags);
+        let first_byte = stream.first_byte(flags);
         if first_byte.is_some() {
-            stream.refuse_blocking_fill(self.flags, &self.tracker)?;
+            stream.refuse_blocking_fill(flags, &self.tracker)?;
         }
-        self.hold_chunks(stream, &range)?;
-        self.backed.insert(range);
-        let Some(byte) = first_byte else {
-            return Ok(());
-        };
-        let fill = |gap: &Range<u64>| stream.fill(self.view_mut(gap.clone())?, byte);
-        gaps.iter().try_for_each(fill).inspect_err(|_| {
+        let mut undo = Undo(self, &gaps);
+        undo.0.hold_chunks(stream, flags, &gaps, chunk_bytes)?;
+        if let Some(byte) = first_byte {
+            let start = undo.0.place.start;
             for gap in &gaps {
-                self.let_go(gap);
+                stream.fill(undo.0.view_mut(gap.start - start..gap.end - start)?, byte)?;
             }
-        })
+        }
+        undo.1 = &[];
+        Ok(())
     }
 
     /// As [`SparseBuffer::back`], but it never waits for a stream or a disk.
@@ -168,11 +208,7 @@ impl SparseBuffer {
     /// # Errors
     /// As [`SparseBuffer::back`], and [`Error::WouldBlock`] in place of a wait or a spill.
     pub fn try_back(&mut self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<(), Error> {
-        let flags = self.flags;
-        self.flags |= Flags::NEVER_BLOCK;
-        let outcome = self.back(stream, range);
-        self.flags = flags;
-        outcome
+        self.back_with(self.flags | Flags::NEVER_BLOCK, stream, range)
     }
 
     /// Takes the backing from a range, after the work queued so far on `stream`
@@ -215,24 +251,23 @@ impl SparseBuffer {
 
     /// Takes all the backing, after the work queued so far on the streams that used it.
     pub(crate) fn release_all(&mut self) {
-        if self.let_go(&(0..self.len)) {
+        if self.let_go(&(self.place.start..self.place.start + self.len)) {
             self.tracker.home.pool().reap();
         }
     }
 
+    /// Gives offsets in the reservation.
     fn offsets(&self, range: impl RangeBounds<u64>) -> Result<Range<u64>, Error> {
-        let Span { address, len } = Span::new(0, self.len).narrow(range)?;
+        let Span { address, len } = Span::new(self.place.start, self.len).narrow(range)?;
         Ok(address..address + len)
     }
 
     fn backed_span(&self, range: impl RangeBounds<u64>) -> Result<Span, Error> {
         let range = self.offsets(range)?;
-        match self.backed.set.gaps(&range).next() {
+        let address = self.address() + (range.start - self.place.start);
+        match self.with_backing(|it| it.backed.set.gaps(&range).next()) {
             Some(Range { start, end }) => Err(Error::NotBacked { start, end }),
-            None => Ok(Span::new(
-                self.address() + range.start,
-                range.end - range.start,
-            )),
+            None => Ok(Span::new(address, range.end - range.start)),
         }
     }
 
@@ -242,97 +277,77 @@ impl SparseBuffer {
         self.offsets(range)
     }
 
-    /// The offsets of the chunk that starts at `offset`.
-    fn chunk_at(&self, offset: u64) -> Range<u64> {
-        offset..offset.saturating_add(self.chunk_bytes).min(self.space.size)
-    }
-
-    /// `range`, which is not empty, widened to whole chunks.
-    fn widen(&self, range: &Range<u64>) -> Range<u64> {
-        let floor = |offset: u64| offset - offset % self.chunk_bytes;
-        floor(range.start)..self.chunk_at(floor(range.end - 1)).end
-    }
-
-    /// Gets every chunk that `range` lacks, or none.
-    fn hold_chunks(&mut self, stream: &Stream, range: &Range<u64>) -> Result<(), Error> {
-        let wide = self.widen(range);
-        let size_of = |(_, lent): (&u64, &LentChunk)| lent.chunk().size;
-        let lacking =
-            wide.end - wide.start - self.chunks.range(wide.clone()).map(size_of).sum::<u64>();
-        if lacking == 0 {
+    /// Charges for `gaps`, which lack `chunk_bytes` of chunks, counts them as backed, and gets those.
+    fn hold_chunks(
+        &mut self,
+        stream: &Stream,
+        flags: Flags,
+        gaps: &[Range<u64>],
+        chunk_bytes: u64,
+    ) -> Result<(), Error> {
+        let mark_backed =
+            |it: &mut Backing| gaps.iter().for_each(|gap| it.backed.insert(gap.clone()));
+        if chunk_bytes == 0 && !self.shares_pages {
+            self.with_backing(mark_backed);
             return Ok(());
         }
-        let request = self.request.get().with_len(lacking).with_flags(self.flags);
-        let failed = |error: &Error| record_outcome(stream, &request, Err(error));
-        let charge = stream.charge(&request).inspect_err(failed)?;
-        let mut revived = Revived(self, Chunks::new());
-        let served = serve(stream, &request, |pool| {
-            pool.revive(&self.space, &wide, &mut revived.1)?;
-            let starts = std::iter::successors(Some(wide.start), |at| Some(self.chunk_at(*at).end));
-            let vacant = (starts.take_while(|&at| at < wide.end))
-                .filter(|at| !self.chunks.contains_key(at) && !revived.1.contains_key(at));
-            let places = vacant.map(|at| self.chunk_at(at));
-            (revived.1).extend(pool.back(&self.space, places, request.block)?);
-            Ok(std::mem::take(&mut revived.1))
+        let like = self.request.get().with_flags(flags | Flags::WHOLE_PAGES);
+        // A neighbour may yet take the page that they share away.
+        let request = like.with_len(if chunk_bytes == 0 {
+            self.chunk_bytes()
+        } else {
+            chunk_bytes
         });
-        drop(revived);
-        let chunks = served.inspect_err(failed)?;
-        self.record(Action::Allocate, chunks.keys());
-        self.chunks.extend(chunks);
+        let failed = |error: &Error| record_outcome(stream, &request, Err(error));
+        let charged = if self.shares_pages {
+            like.with_len(self.len.next_multiple_of(GRANULE))
+        } else {
+            request
+        };
+        let charge = stream.charge(&charged).inspect_err(failed)?;
         if let Some((all, more)) = self.charge.as_mut().zip(charge) {
             let merged = all.merge(more);
             debug_assert!(merged.is_ok(), "both are of the buffer's budget");
         }
-        Ok(())
+        self.with_backing(mark_backed);
+        let (caller, may_wait) = (stream.as_caller(), request.waits_for_turn());
+        let attempt = |backing: &mut Backing| {
+            (stream.pool()).serve(caller, may_wait, |pool| {
+                backing.hold(pool, stream, &request, gaps)
+            })
+        };
+        reclaiming(Step::QueuedWork, stream, &request, || {
+            self.with_backing(attempt)
+        })
+        .inspect_err(failed)
     }
 
-    /// In a recording, each chunk is a block.
-    fn record<'o>(&self, action: Action, offsets: impl IntoIterator<Item = &'o u64>) {
-        let tag = self.request.get().block.tag_name();
-        for &offset in offsets {
-            let len = self.chunk_at(offset).end - offset;
-            let address = self.address() + offset;
-            record(&self.tracker.home, action, address, len, tag);
-        }
-    }
-
-    /// Takes `range` out of the backed ones, and lists the chunks that no other
-    /// needs as released. Says whether there were any.
+    /// As [`Backing::let_go`], and refunds the budget.
     fn let_go(&mut self, range: &Range<u64>) -> bool {
-        if range.is_empty() {
-            return false;
-        }
-        self.backed.remove(range);
-        let offsets: Vec<u64> = (self.chunks.range(self.widen(range)))
-            .map(|(&offset, _)| offset)
-            .filter(|&offset| !self.backed.set.overlaps(&self.chunk_at(offset)))
-            .collect();
-        if offsets.is_empty() {
-            return false;
-        }
-        self.record(Action::Free, &offsets);
-        let unneeded = (offsets.iter()).filter_map(|offset| self.chunks.remove_entry(offset));
-        let (unneeded, fences) = (unneeded.collect(), self.tracker.last_fences());
-        (self.tracker.home.pool()).release_chunks(&self.space, unneeded, &fences);
-        let held_bytes = self.held_bytes();
+        let (home, request) = (&self.tracker.home, self.request.get());
+        let (has_released, held_bytes) = self.with_backing(|it| {
+            (
+                it.let_go(range, self.tracker.last_fences(), home, &request),
+                it.held_bytes(),
+            )
+        });
         if let Some(charge) = &mut self.charge {
-            let shrunk = charge.resize(held_bytes);
-            debug_assert!(shrunk.is_ok(), "S1: it was charged for more");
+            let owed = if self.shares_pages { 0 } else { held_bytes };
+            if let Some(excess @ 1..) = charge.bytes().checked_sub(owed) {
+                drop(charge.split(excess));
+            }
         }
-        true
+        has_released
     }
 }
 
-/// Released chunks that a buffer has taken back, which may still have work on them. Unless
-/// it keeps them they are released again: after an error, or a panic in the user's handler.
-struct Revived<'a>(&'a SparseBuffer, Chunks);
+/// Lets go of ranges that were being backed, after an error or a panic in the user's handler (S3).
+struct Undo<'a>(&'a mut SparseBuffer, &'a [Range<u64>]);
 
-impl Drop for Revived<'_> {
+impl Drop for Undo<'_> {
     fn drop(&mut self) {
-        let (SparseBuffer { tracker, space, .. }, chunks) = (self.0, std::mem::take(&mut self.1));
-        if !chunks.is_empty() {
-            (tracker.home.pool()).release_chunks(space, chunks, &tracker.fences());
-            tracker.home.pool().reap();
+        if (self.1.iter()).fold(false, |any, gap| self.0.let_go(gap) | any) {
+            self.0.tracker.home.pool().reap();
         }
     }
 }

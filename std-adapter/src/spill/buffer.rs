@@ -1,14 +1,16 @@
 //! The owner's handle to a spillable buffer.
 
 use super::entry::Entry;
+use super::forecast::History;
 use super::group::{PinSet, Pins};
-use super::pin::{Hold, PinMut, PinRef};
+use super::pin::{PinMut, PinRef};
 use super::policy::Eviction;
-use super::registry::{Shelf, Tier};
+use super::registry::{Shelf, TIERS, Tier};
 use super::resident::{Memory, Resident};
 use crate::device::{Flags, Step, reclaiming};
 use crate::{Buffer, Device, Error, Pending, Rejected, Request, Stream};
 use std::sync::Arc;
+use stowmem_core::internal::Neighbours;
 
 /// A buffer that may leave the device while it is not pinned.
 ///
@@ -31,8 +33,8 @@ pub struct Spillable(pub(super) Arc<Entry>);
 
 impl Request<'_> {
     /// Makes a spillable buffer come back to the same address every time, for captured
-    /// graphs, raw pointers and [`Device::sleep`]. It takes whole pages, and needs a
-    /// backend that has them.
+    /// graphs, raw pointers and [`Device::sleep`]. It needs a backend with pages.
+    /// Small ones of one tag and budget share pages, and large ones take whole pages.
     #[inline]
     pub const fn keep_address(mut self) -> Self {
         self.flags = self.flags.union(Flags::KEEP_ADDRESS);
@@ -49,13 +51,18 @@ impl Stream {
     pub fn alloc_spillable<'r>(&self, request: impl Into<Request<'r>>) -> Result<Spillable, Error> {
         let request = request.into();
         let entry = Entry::new(self, &request, None)?;
+        if !request.flags.contains(Flags::NEVER_BLOCK) {
+            entry.repay_before(true)?;
+        } else if entry.must_repay(true) {
+            return Err(Error::WouldBlock {
+                mark: stowmem_core::Mark::IDLE,
+            });
+        }
         let vacant = entry.state.lock().vacant.take();
         let memory = match vacant {
             None => Memory::Block(self.alloc(request)?),
             Some(mut range) => {
-                let later = std::mem::replace(&mut range.flags, request.flags);
-                range.back(self, ..)?;
-                range.flags = later;
+                range.back_with(request.flags | Flags::UNATTACHED, self, ..)?;
                 Memory::Range(range)
             }
         };
@@ -90,14 +97,24 @@ impl Stream {
 }
 
 impl Buffer {
-    /// Makes the buffer spillable where it is, with no copy. It keeps its budget.
-    /// When it comes back from a lower tier it has no tag, and is aligned to 256.
+    /// Makes the buffer spillable where it is, with no copy. It keeps its budget, its tag,
+    /// its alignment and the rest of its request.
     ///
     /// # Errors
     /// [`Error::InvalidArgument`] if its budget is nested 64 deep.
     #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
     pub fn into_spillable(self) -> Result<Spillable, Rejected<Self>> {
-        let mut request = Request::new(self.len());
+        let (mut request, mut tag) = (Request::new(self.len()), None);
+        if let Some(memory) = &self.memory {
+            let like = self.tracker.home.pool().with_pool(|pool| {
+                tag = pool.tag_of(&memory.block);
+                pool.placement().request_like(&memory.block)
+            });
+            request.block = like.with_size(self.len()).align(1 << memory.align_log2);
+        }
+        request = tag
+            .as_ref()
+            .map_or(request, |tag| request.tag(tag.as_str()));
         request.flags = Flags::UNATTACHED;
         request.budget = self.charge.as_ref().map(|charge| charge.budget());
         match Entry::new(&self.tracker.home, &request, None) {
@@ -111,24 +128,30 @@ impl Spillable {
     /// Hands out an entry that is whole, which from now on can be found by its tag.
     pub(super) fn new(entry: Arc<Entry>) -> Self {
         if entry.origin.is_some() {
-            entry.in_weights.get_or_init(|| entry.list(Shelf::Weights));
+            entry
+                .in_weights
+                .get_or_init(|| entry.list(Shelf::Weights, entry.len, None));
         }
-        if entry.request.tag.is_some() {
-            let list = || (entry.tiers.registry).list(Arc::downgrade(&entry), entry.len, None);
-            entry.tagged.get_or_init(list);
+        if let Some(tag) = entry.request.tag {
+            entry.tiers.registry.add_tagged(tag, &entry.card);
         }
         Self(entry)
     }
 
-    fn around(entry: Arc<Entry>, memory: Memory) -> Self {
+    pub(super) fn around(entry: Arc<Entry>, memory: Memory) -> Self {
+        let (now, sizes) = (
+            entry.tiers.tick(),
+            (memory.stored_bytes(), memory.held_bytes()),
+        );
+        entry.card.stamp(now);
         let mut state = entry.state.lock();
-        state.usage.note_arrival(entry.tiers.tick());
-        state.copies.modified = entry.len > 0;
-        state.copies.device = Some(Arc::new(Resident {
-            memory,
-            listing: entry.list(Shelf::Device),
-        }));
+        state.usage.history = History::born(now);
+        (state.stored_bytes, state.device_bytes) = sizes;
+        state.copies.modified = sizes.0 > 0;
+        let listing = entry.list(Shelf::Device, sizes.0, memory.place().address());
+        state.copies.device = Some(Arc::new(Resident { memory, listing }));
         drop(state);
+        entry.note_loosened();
         Self::new(entry)
     }
 
@@ -157,10 +180,11 @@ impl Spillable {
         let state = self.0.state.lock();
         let has = |&tier: &Tier| match tier {
             Tier::Device if state.lent => true,
+            Tier::Host if state.copies.borrowed.is_some() => true,
             Tier::File if self.0.origin.is_some() => true,
             tier => state.copies.has(tier),
         };
-        [Tier::Device, Tier::Host, Tier::File].into_iter().find(has)
+        TIERS.into_iter().find(has)
     }
 
     /// Keeps it on the device, for work on `stream` that reads it. If it is away, this
@@ -180,7 +204,9 @@ impl Spillable {
     /// As [`Spillable::pin`], and [`Error::Pinned`] while it has any other pin.
     #[inline]
     pub fn pin_mut(&self, stream: &Stream) -> Result<PinMut, Error> {
-        self.0.pin(stream, true).map(Hold::into_writer)
+        self.0
+            .pin(stream, true)
+            .map(|hold| PinMut(hold.into_writer()))
     }
 
     /// As [`Spillable::pin`], but it never waits for a stream or a disk.
@@ -211,27 +237,29 @@ impl Spillable {
         let request = Request::new(self.len());
         match tier {
             Tier::Device => reclaiming(Step::Handler, &self.0.home, &request, || {
-                self.0.move_to(tier)
+                self.0.move_to(tier, false)
             }),
-            _ => self.0.move_to(tier),
+            _ => self.0.move_to(tier, false),
         }
     }
 
     /// As [`Spillable::move_to`], on a worker thread. One buffer's moves run in order.
+    /// Dropping the buffer cancels them.
     pub fn start_move_to(&self, tier: Tier) -> Pending {
-        let entry = self.0.clone();
-        self.0.start(move || entry.move_to(tier))
+        self.0.start(move |entry| entry.move_to(tier, true))
     }
 
     /// Starts to bring it to the device, beside whatever else runs, for a later pin on `stream`.
+    /// Until that pin, it is evicted only if no other buffer can be.
+    ///
+    /// A pin that comes first, a discard or dropping the buffer cancels it; dropping the result doesn't.
     /// As for a pin, a stream that is being captured gives [`Error::Capturing`].
     pub fn prefetch(&self, stream: &Stream) -> Pending {
         let is_own = stream.require_same_device(&self.0.home);
-        if let Err(error) = is_own.and_then(|()| stream.enter()) {
-            return Pending::ready(Err(error));
+        match is_own.and_then(|()| stream.enter()) {
+            Ok(()) => self.0.prefetch(stream),
+            Err(error) => Pending::ready(Err(error)),
         }
-        let (entry, stream) = (self.0.clone(), stream.clone());
-        self.0.start(move || entry.bring_in(&stream).map(drop))
     }
 
     /// Frees every copy with no write. It then reads as zeros, or as its weight file.
@@ -245,7 +273,15 @@ impl Spillable {
 
     /// Says how readily it is to be evicted.
     pub fn hint(&self, eviction: Eviction) {
-        self.0.state.lock().usage.hint = eviction;
+        let mut state = self.0.state.lock();
+        state.usage.hint = eviction;
+        self.0.refile(&state);
+    }
+}
+
+impl Drop for Spillable {
+    fn drop(&mut self) {
+        self.0.state.lock().is_orphan = true;
     }
 }
 

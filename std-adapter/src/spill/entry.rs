@@ -1,18 +1,24 @@
 //! One spillable buffer's state, and the rights that threads take on it.
 
+use super::borrowing::Borrowed;
 use super::copy_streams::CopyStreams;
+use super::extents::Extents;
 use super::file_frees::FileFrees;
 use super::file_io::Source;
-use super::policy::Usage;
-use super::registry::{Listing, Shelf, Tier};
-use super::resident::Resident;
+use super::policy::{Preference, Usage};
+use super::queues::Card;
+use super::registry::{Listing, Shelf, TIERS, Tier};
+use super::resident::{Place, Resident};
 use super::tiers::{SpillOwner, Tiers};
 use crate::device::{Flags, OwnedRequest};
 use crate::pool::GRANULE;
-use crate::sys::{Condvar, Mutex, Share, SpinGuard, SpinLock, WakerDelay};
+use crate::sys::{Condvar, Mutex, SpinGuard, SpinLock, WakerDelay};
 use crate::timeline::Fence;
-use crate::{Buffer, Error, Pending, Request, Reservation, SparseBuffer, Stream};
+use crate::{Buffer, Error, KIB, Request, Reservation, SparseBuffer, Stream};
 use std::sync::{Arc, OnceLock};
+
+/// What a copy in the scratch file is charged a multiple of.
+pub(super) const FILE_GRANULE: u64 = 4 * KIB;
 
 pub(super) struct Entry {
     pub len: u64,
@@ -20,8 +26,11 @@ pub(super) struct Entry {
     pub request: OwnedRequest,
     /// Where it always is, if it keeps its address.
     pub address: Option<u64>,
-    /// The device memory that it takes.
-    pub footprint: u64,
+    /// What it is charged on the device. `None` if it is sparse, since that changes.
+    pub footprint: Option<u64>,
+    /// The size of the pages that it shares with others; 0 if it shares none.
+    shared_page_size: u64,
+    pub card: Arc<Card>,
     pub owner: SpillOwner,
     pub home: Stream,
     pub tiers: Arc<Tiers>,
@@ -33,8 +42,6 @@ pub(super) struct Entry {
     waiting: Mutex<()>,
     /// Signalled when a claim ends.
     settled: Condvar,
-    /// Set only once it is whole, since whoever finds it by its tag may move it.
-    pub tagged: OnceLock<Listing>,
     pub in_weights: OnceLock<Listing>,
 }
 
@@ -71,6 +78,8 @@ pub(super) struct Copies {
     pub device: Option<Arc<Resident>>,
     pub host: Option<Arc<InHost>>,
     pub file: Option<Arc<InFile>>,
+    /// Given up as soon as there is another.
+    pub borrowed: Option<Arc<Borrowed>>,
     /// Whether the contents may differ from the origin's.
     pub modified: bool,
 }
@@ -88,6 +97,12 @@ pub(super) enum Phase {
 #[derive(Default)]
 pub(super) struct State {
     pub copies: Copies,
+    /// Those of its copies below the device. A claim brings them up to date before it makes one.
+    pub extents: Extents,
+    /// The sum of their lengths, which is always up to date.
+    pub stored_bytes: u64,
+    /// What it takes of the device, when it is there.
+    pub device_bytes: u64,
     /// Its addresses, while it keeps them and they have no backing.
     pub vacant: Option<SparseBuffer>,
     /// The work that used those addresses before they lost their backing.
@@ -99,6 +114,12 @@ pub(super) struct State {
     pub phase: Phase,
     /// Whether it was discarded during the claim, which must see to that as it ends.
     pub doomed: bool,
+    /// Whether its owner's handle is gone.
+    pub is_orphan: bool,
+    /// Whether its addresses have been taken from it, so that it can never come to the device again.
+    pub is_retired: bool,
+    /// How many jobs have been started for it, and have yet to end.
+    pub jobs: u32,
     pub usage: Usage,
 }
 
@@ -115,9 +136,16 @@ impl Copies {
     pub fn can_spare(&self, tier: Tier) -> bool {
         let elsewhere = |other| other != tier && self.has(other);
         !self.modified
-            || [Tier::Device, Tier::Host, Tier::File]
-                .into_iter()
-                .any(elsewhere)
+            || (tier == Tier::Device && self.borrowed.is_some())
+            || TIERS.into_iter().any(elsewhere)
+    }
+
+    pub fn place_in(&self, tier: Tier) -> Option<Place> {
+        match tier {
+            Tier::Device => self.device.as_ref().map(|it| it.memory.place()),
+            Tier::Host => self.host.as_ref().map(|it| Place::of(&it.buffer)),
+            Tier::File => self.file.as_ref().map(|_| Place::Apart),
+        }
     }
 }
 
@@ -125,6 +153,13 @@ impl State {
     #[inline]
     pub fn is_pinned(&self) -> bool {
         self.readers > 0 || self.writer
+    }
+
+    pub fn preference(&self, tier: Tier) -> Preference {
+        match tier != Tier::Device && self.copies.can_spare(tier) {
+            true => Preference::Spare,
+            false => self.usage.preference(),
+        }
     }
 
     /// Counts a pin, which from now on keeps the buffer from leaving the device.
@@ -156,51 +191,101 @@ impl Entry {
         }
         let attached = home.attached_for(request);
         let request = &request.or_budget(attached.as_ref());
-        let (tiers, len) = (Tiers::of(home.device_state())?, request.len());
-        let mut footprint = request.block.with_size(len.max(1)).rounded_size(GRANULE)?;
-        let budget = home.budget_for(request)?;
+        let len = request.len();
+        let footprint = request.block.with_size(len.max(1)).rounded_size(GRANULE)?;
+        let mut entry = Self::bare(home, request)?;
+        (entry.footprint, entry.address) = if len == 0 {
+            (Some(0), Some(0))
+        } else {
+            (Some(footprint), None)
+        };
+        let mut state = entry.state.lock();
+        (state.extents, state.stored_bytes) = (Extents::whole(len), len);
+        drop(state);
+        if request.flags.contains(Flags::KEEP_ADDRESS) && len > 0 {
+            let range = entry.owner.0.alloc_kept(home, &entry.request)?;
+            match range.shares_pages {
+                true => entry.shared_page_size = range.chunk_bytes(),
+                false => entry.footprint = Some(len.next_multiple_of(range.chunk_bytes())),
+            }
+            entry.address = Some(range.address());
+            entry.state.lock().vacant = Some(range);
+        }
+        entry.origin = origin;
+        Ok(entry.share())
+    }
+
+    /// As [`Entry::new`], for a sparse buffer that is at `address` already.
+    pub fn sparse(home: &Stream, request: &Request<'_>, address: u64) -> Result<Arc<Self>, Error> {
+        let mut entry = Self::bare(home, request)?;
+        entry.address = Some(address);
+        Ok(entry.share())
+    }
+
+    fn bare(home: &Stream, request: &Request<'_>) -> Result<Self, Error> {
+        let (tiers, budget) = (Tiers::of(home.device_state())?, home.budget_for(request)?);
         let later = request
             .or_budget(budget)
             .with_flags(Flags::NO_HANDLER | Flags::UNATTACHED);
-        let (owned, owner) = (OwnedRequest::new(&later)?, tiers.owner(budget)?);
-        let mut state = State::default();
-        if request.flags.contains(Flags::KEEP_ADDRESS) && len > 0 {
-            let range = home.alloc_sparse(later)?;
-            footprint = len.next_multiple_of(range.chunk_bytes());
-            state.vacant = Some(range);
-        }
-        Ok(Arc::new(Self {
-            len,
-            request: owned,
-            address: (state.vacant.as_ref().map(SparseBuffer::address)).or((len == 0).then_some(0)),
-            footprint: if len == 0 { 0 } else { footprint },
+        let owner = tiers.owner(home, budget)?;
+        Ok(Self {
+            len: request.len(),
+            request: OwnedRequest::new(&later)?,
+            address: None,
+            footprint: None,
+            shared_page_size: 0,
+            card: Arc::new(Card::new(tiers.next_id(), owner.0.path.clone())),
             owner,
             home: home.clone(),
             copy_streams: CopyStreams::of(home, &tiers),
             tiers,
-            origin,
-            state: SpinLock::new(state),
+            origin: None,
+            state: SpinLock::new(State::default()),
             waiting: Mutex::default(),
             settled: Condvar::default(),
-            tagged: OnceLock::new(),
             in_weights: OnceLock::new(),
-        }))
+        })
     }
 
-    pub fn list(self: &Arc<Self>, shelf: Shelf) -> Listing {
-        (self.tiers.registry).list(Arc::downgrade(self), self.len, Some(shelf))
+    fn share(mut self) -> Arc<Self> {
+        Arc::new_cyclic(|itself| {
+            Arc::get_mut(&mut self.card)
+                .expect("nothing lists it yet")
+                .entry = itself.clone();
+            self
+        })
     }
 
-    /// Has one of its owner's workers run `job`, after those already started for it.
-    pub fn start<T: Send + 'static>(
-        self: &Arc<Self>,
-        job: impl FnOnce() -> Result<T, Error> + Send + 'static,
-    ) -> Pending<T> {
-        let share = Share::Moves(self.owner.budget(Tier::Device).cloned());
-        let key = Some(Arc::as_ptr(self).addr());
-        let mut pending = self.home.device_state().workers.start(share, key, job);
-        pending.stall_clock = Some(self.tiers.registry.clone());
-        pending
+    pub fn list(&self, shelf: Shelf, bytes: u64, address: Option<u64>) -> Listing {
+        self.tiers.registry.list(&self.card, shelf, bytes, address)
+    }
+
+    /// Puts its copies in the queues that `state`, which is its own, calls for.
+    pub fn refile(&self, state: &State) {
+        let mut lists = self.tiers.registry.lists.lock();
+        for tier in TIERS {
+            lists.queues[tier as usize].prefer(self.card.id, state.preference(tier));
+        }
+    }
+
+    /// What its copy in `tier` is charged, or else takes up, and the most that giving it up could free.
+    pub fn bytes_in(&self, tier: Tier, state: &State, as_charged: bool) -> (u64, u64) {
+        let bytes = match tier {
+            Tier::Device if as_charged => self.footprint.unwrap_or(state.device_bytes),
+            Tier::Device if self.shared_page_size > 0 => {
+                return (self.len, self.len + 2 * self.shared_page_size);
+            }
+            Tier::Device => state.device_bytes,
+            Tier::Host => state.stored_bytes.next_multiple_of(GRANULE),
+            Tier::File => state.stored_bytes.next_multiple_of(FILE_GRANULE),
+        };
+        (bytes, bytes)
+    }
+
+    /// Tells those who wait for its budgets that it may have become evictable.
+    #[inline]
+    pub fn note_loosened(&self) {
+        self.home.note_loosened(self.owner.0.stake.as_ref());
     }
 
     /// Its state, once `waits_for` no longer accepts its phase.
@@ -229,7 +314,12 @@ impl Entry {
     pub fn claim(self: &Arc<Self>, mut state: SpinGuard<'_, State>, phase: Phase) -> Claim {
         debug_assert!(state.phase == Phase::Still);
         state.phase = phase;
-        Claim(self.clone(), WakerDelay::new())
+        Claim {
+            entry: self.clone(),
+            is_optional: false,
+            is_eviction: false,
+            _delay: WakerDelay::new(),
+        }
     }
 
     /// Waits for the right to move it, which a pin denies.
@@ -247,6 +337,9 @@ impl Drop for Entry {
         // Now, since the device finishes its file frees as it goes, and `home` may be its last handle.
         let copies = std::mem::take(&mut self.state.lock().copies);
         drop((copies.device.and_then(Resident::take_apart), copies.file));
+        if let Some(tag) = self.request.tag {
+            self.tiers.registry.remove_tagged(tag, &self.card);
+        }
         if let Some(origin) = self.origin.take() {
             self.tiers.file_frees.queue(origin);
         }
@@ -254,25 +347,39 @@ impl Drop for Entry {
 }
 
 /// The right to move a buffer. Pins wait for its end, so nobody changes the contents meanwhile.
-pub(super) struct Claim(pub Arc<Entry>, WakerDelay);
+pub(super) struct Claim {
+    pub entry: Arc<Entry>,
+    /// Whether the move may stop halfway once nobody can want it.
+    pub is_optional: bool,
+    /// If so, nobody need be told that it has ended: the buffer is gone, or can't go.
+    pub is_eviction: bool,
+    _delay: WakerDelay,
+}
 
 impl Claim {
     pub fn stop_seeking(&self) {
-        self.0.state.lock().phase = Phase::Moving;
+        self.entry.state.lock().phase = Phase::Moving;
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
+        let mut state = self.entry.state.lock();
         // A pin that has come since is waiting for this claim, and has seen no contents yet.
         while std::mem::take(&mut state.doomed) {
             self.leave(state, std::mem::take);
-            state = self.0.state.lock();
+            state = self.entry.state.lock();
         }
+        let has_another = TIERS.into_iter().any(|tier| state.copies.has(tier));
+        let repaid = state.copies.borrowed.take_if(|_| has_another);
         state.phase = Phase::Still;
+        self.entry.refile(&state);
         drop(state);
-        drop(self.0.waiting.lock());
-        self.0.settled.notify_all();
+        drop(repaid);
+        if !self.is_eviction {
+            self.entry.note_loosened();
+        }
+        drop(self.entry.waiting.lock());
+        self.entry.settled.notify_all();
     }
 }

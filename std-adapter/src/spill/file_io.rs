@@ -4,12 +4,9 @@
 //! through two staging buffers, so that the device's copy of one piece overlaps
 //! the file's I/O on the next.
 
-use crate::{Buffer, Device, Error, MIB, Request, Stream, View, ViewMut};
-use std::ops::Range;
-use stowmem_core::internal::spill_full;
-
-/// A file is written and read in these same pieces.
-const PIECE_BYTES: u64 = 4 * MIB;
+use super::extents::Piece;
+use crate::device::Flags;
+use crate::{Buffer, Error, Request, Stream, View, ViewMut};
 
 /// Bytes in a file.
 pub(crate) trait Source: Send + Sync {
@@ -25,59 +22,66 @@ pub(crate) trait Space: Send + Sync {
     fn allocate(&self, len: u64) -> Result<Box<dyn Slot>, Error>;
 }
 
-fn pieces(len: u64) -> impl Iterator<Item = Range<u64>> {
-    (0..len)
-        .step_by(PIECE_BYTES as usize)
-        .map(move |start| start..len.min(start + PIECE_BYTES))
-}
-
-fn front(piece: &Range<u64>) -> Range<u64> {
-    0..piece.end - piece.start
-}
-
-/// Allocates from a pool of host memory. If that is full, the error doesn't blame the device.
-pub(super) fn alloc_in_host(host: &Device, request: Request<'_>) -> Result<Buffer, Error> {
-    (host.default_stream().alloc(request)).map_err(|error| match error {
-        Error::DeviceFull { .. } | Error::NeverFits { .. } | Error::Fragmented { .. } => {
-            spill_full("host memory", request.len())
-        }
-        _ => error,
-    })
-}
-
-/// `None` if the backend has no host memory to offer.
-fn staging(copy_stream: &Stream, len: u64) -> Result<Option<[Buffer; 2]>, Error> {
+/// `None` if the backend has no host memory to offer, or none to spare. Plain memory is slower, but never runs out first.
+fn staging(copy_stream: &Stream, pieces: &[Piece]) -> Result<Option<[Buffer; 2]>, Error> {
     if copy_stream.backend().host_memory().is_none() {
         return Ok(None);
     }
     let host = copy_stream.device().host_memory()?;
-    let piece = |len: u64| alloc_in_host(&host, len.min(PIECE_BYTES).into());
-    Ok(Some([piece(len)?, piece(len.saturating_sub(PIECE_BYTES))?]))
+    let alloc = |first| {
+        let lens = pieces
+            .iter()
+            .skip(first)
+            .step_by(2)
+            .map(|it| it.front().end);
+        let request = Request::new(lens.max().unwrap_or(0));
+        (host.default_stream())
+            .alloc(request.with_flags(Flags::NEVER_BLOCK | Flags::WAITS_FOR_TURN))
+    };
+    match alloc(0).and_then(|first| Ok([first, alloc(1)?])) {
+        Err(error) if error.is_shortage() || error.is_out_of_memory() => Ok(None),
+        buffers => buffers.map(Some),
+    }
 }
 
-pub(super) fn save(copy_stream: &Stream, from: View<'_>, to: &mut dyn Slot) -> Result<(), Error> {
+/// Copies from one file to another.
+pub(super) fn pass_on(from: &dyn Source, pieces: &[Piece], to: &mut dyn Slot) -> Result<(), Error> {
+    let mut bytes = Vec::new();
+    pieces.iter().try_for_each(|piece| {
+        bytes.resize(piece.front().end as usize, 0);
+        from.read(piece.packed, &mut bytes)?;
+        to.write(piece.packed, &bytes)
+    })
+}
+
+pub(super) fn save(
+    copy_stream: &Stream,
+    from: View<'_>,
+    pieces: &[Piece],
+    to: &mut dyn Slot,
+) -> Result<(), Error> {
+    let part = |piece: &Piece| from.view(piece.range.clone());
     if from.tracker.home.backend().host_access().is_some() {
-        let bytes = from.as_slice::<u8>()?.chunks(PIECE_BYTES as usize);
-        return (pieces(from.len()).zip(bytes))
-            .try_for_each(|(piece, bytes)| to.write(piece.start, bytes));
+        return (pieces.iter())
+            .try_for_each(|piece| to.write(piece.packed, part(piece)?.as_slice()?));
     }
-    let Some([mut now, mut next]) = staging(copy_stream, from.len())? else {
-        return pieces(from.len()).try_for_each(|piece| {
-            let mut bytes = vec![0; front(&piece).end as usize];
-            copy_stream.download(&mut bytes, from.view(piece.clone())?)?;
-            to.write(piece.start, &bytes)
+    let Some([mut now, mut next]) = staging(copy_stream, pieces)? else {
+        return pieces.iter().try_for_each(|piece| {
+            let mut bytes = vec![0; piece.front().end as usize];
+            copy_stream.download(&mut bytes, part(piece)?)?;
+            to.write(piece.packed, &bytes)
         });
     };
-    let mut upcoming = pieces(from.len());
+    let mut upcoming = pieces.iter();
     let mut fetch = |into: &mut Buffer| match upcoming.next() {
-        Some(piece) => copy_stream.copy(into.view_mut(front(&piece))?, from.view(piece)?),
+        Some(piece) => copy_stream.copy(into.view_mut(piece.front())?, part(piece)?),
         None => Ok(()),
     };
     fetch(&mut now)?;
-    for piece in pieces(from.len()) {
-        let bytes = now.view(front(&piece))?.as_slice()?;
+    for piece in pieces {
+        let bytes = now.view(piece.front())?.as_slice()?;
         fetch(&mut next)?;
-        to.write(piece.start, bytes)?;
+        to.write(piece.packed, bytes)?;
         std::mem::swap(&mut now, &mut next);
     }
     Ok(())
@@ -85,34 +89,34 @@ pub(super) fn save(copy_stream: &Stream, from: View<'_>, to: &mut dyn Slot) -> R
 
 pub(super) fn load(
     copy_stream: &Stream,
-    from: &dyn Source,
+    read: impl Fn(u64, &mut [u8]) -> Result<(), Error>,
+    pieces: &[Piece],
     mut to: ViewMut<'_>,
 ) -> Result<(), Error> {
-    let len = to.len();
-    if to.tracker.home.has_coherent_memory() {
-        let bytes = to.into_mut_slice::<u8>()?.chunks_mut(PIECE_BYTES as usize);
-        return (pieces(len).zip(bytes)).try_for_each(|(piece, out)| from.read(piece.start, out));
+    fn part<'a>(to: &'a mut ViewMut<'_>, piece: &Piece) -> Result<ViewMut<'a>, Error> {
+        ViewMut::from(to).view_mut(piece.range.clone())
     }
-    let Some([mut now, mut next]) = staging(copy_stream, len)? else {
-        return pieces(len).try_for_each(|piece| {
-            let mut bytes = vec![0; front(&piece).end as usize];
-            from.read(piece.start, &mut bytes)?;
-            copy_stream.upload(ViewMut::from(&mut to).view_mut(piece)?, &bytes)
+    if to.tracker.home.has_coherent_memory() {
+        return (pieces.iter())
+            .try_for_each(|piece| read(piece.packed, part(&mut to, piece)?.into_mut_slice()?));
+    }
+    let Some([mut now, mut next]) = staging(copy_stream, pieces)? else {
+        return pieces.iter().try_for_each(|piece| {
+            let mut bytes = vec![0; piece.front().end as usize];
+            read(piece.packed, &mut bytes)?;
+            copy_stream.upload(part(&mut to, piece)?, &bytes)
         });
     };
-    let mut send = |ready: Option<Range<u64>>, staged: &Buffer| match ready {
-        Some(piece) => {
-            let bytes = staged.view(front(&piece))?;
-            copy_stream.copy(ViewMut::from(&mut to).view_mut(piece)?, bytes)
-        }
+    let mut send = |ready: Option<&Piece>, staged: &Buffer| match ready {
+        Some(piece) => copy_stream.copy(part(&mut to, piece)?, staged.view(piece.front())?),
         None => Ok(()),
     };
     let mut ready = None;
-    for piece in pieces(len) {
+    for piece in pieces {
         // Taken first, since it waits for all that the copy stream has queued.
-        let out = now.view_mut(front(&piece))?.into_mut_slice()?;
+        let out = now.view_mut(piece.front())?.into_mut_slice()?;
         send(ready.take(), &next)?;
-        from.read(piece.start, out)?;
+        read(piece.packed, out)?;
         ready = Some(piece);
         std::mem::swap(&mut now, &mut next);
     }

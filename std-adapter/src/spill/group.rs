@@ -60,6 +60,7 @@ impl PinSet {
     /// As [`Spillable::pin`]. [`Error::NeverFits`] if together they are larger than the device.
     pub fn pin(&self, stream: &Stream) -> Result<Pins, Error> {
         stream.enter()?;
+        (self.0.iter()).try_for_each(|(entry, writes)| entry.repay_before(*writes))?;
         finish(self.gather(stream)?, stream)
     }
 
@@ -70,7 +71,10 @@ impl PinSet {
     pub fn try_pin(&self, stream: &Stream) -> Result<Pins, Error> {
         stream.enter()?;
         let holds = self.hold(stream)?;
-        if (holds.iter()).any(|hold| !hold.is_ready() || hold.would_block(stream)) {
+        let must_wait = |hold: &Hold| {
+            !hold.is_ready() || hold.would_block(stream) || hold.entry.must_repay(hold.writes)
+        };
+        if holds.iter().any(must_wait) {
             return Err(Error::WouldBlock { mark: Mark::IDLE });
         }
         finish(holds, stream)
@@ -78,6 +82,7 @@ impl PinSet {
 
     /// As [`PinSet::pin`], with any waiting done by a worker thread. The stream must
     /// not be [borrowed](crate::Device::borrow_stream), unless it was adopted too.
+    /// If the result is dropped before the worker has begun, nothing is moved.
     pub fn start_pin(&self, stream: &Stream) -> Pending<Pins> {
         match (self.try_pin(stream), self.0.first()) {
             (Err(Error::WouldBlock { .. }), Some((entry, _))) => {
@@ -85,7 +90,7 @@ impl PinSet {
                     return Pending::ready(Err(error));
                 }
                 let (set, stream) = (self.clone(), stream.clone());
-                entry.start(move || set.pin(&stream))
+                entry.start_pin(move || set.pin(&stream))
             }
             (outcome, _) => Pending::ready(outcome),
         }
@@ -105,8 +110,9 @@ impl PinSet {
         let mut entries: Vec<_> = self.0.iter().map(|(entry, _)| entry).collect();
         entries.sort_unstable_by_key(|entry| Arc::as_ptr(entry));
         entries.dedup_by_key(|entry| Arc::as_ptr(entry));
-        let requested_bytes =
-            (entries.iter()).fold(0, |sum: u64, entry| sum.saturating_add(entry.footprint));
+        let requested_bytes = (entries.iter()).fold(0, |sum: u64, entry| {
+            sum.saturating_add(entry.footprint.unwrap_or(0))
+        });
         let capacity_bytes = capacity_bytes(stream);
         if requested_bytes > capacity_bytes {
             return Err(Error::NeverFits {
@@ -200,7 +206,7 @@ fn finish(mut holds: Vec<Hold>, stream: &Stream) -> Result<Pins, Error> {
     let mut pins = Pins::default();
     for hold in holds {
         if hold.writes {
-            pins.writes.push(hold.into_writer());
+            pins.writes.push(PinMut(hold.into_writer()));
         } else {
             pins.reads.push(PinRef(hold));
         }
@@ -218,6 +224,7 @@ impl Entry {
     #[inline]
     pub(super) fn pin(self: &Arc<Self>, stream: &Stream, writes: bool) -> Result<Hold, Error> {
         stream.enter()?;
+        self.repay_before(writes)?;
         let mut hold = self.hold(stream, writes)?;
         if !hold.is_ready() {
             reclaiming(Step::Handler, stream, &Request::new(self.len), || {

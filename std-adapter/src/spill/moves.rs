@@ -1,19 +1,18 @@
 //! The steps of a move. Each leaves the buffer whole if it fails (X1, X2).
 
-use super::entry::{Claim, Copies, Entry, InFile, InHost, Phase, State};
-use super::evict::Vacate;
-use super::file_io;
+use super::entry::{Claim, Copies, Entry, FILE_GRANULE, InFile, InHost, Phase, State};
+use super::extents::Extents;
+use super::file_io::{self, Slot, Source};
+use super::prefetch::CANCELLED;
 use super::registry::{Listing, Shelf, Tier};
 use super::resident::{Memory, Resident};
-use crate::device::{AccessTracker, record};
+use crate::device::{AccessTracker, Flags, record};
 use crate::record::Action;
 use crate::sys::SpinGuard;
 use crate::timeline::Fence;
-use crate::{Error, KIB, Request, Stream, View, ViewMut};
+use crate::{Error, Request, Stream, View, ViewMut};
 use std::sync::Arc;
-
-/// What a copy in the scratch file is charged a multiple of.
-const FILE_GRANULE: u64 = 4 * KIB;
+use stowmem_core::internal::spill_full;
 
 /// Device memory that a buffer is being brought to. After an error or a panic this frees
 /// it, and gives the buffer its addresses back.
@@ -33,27 +32,42 @@ impl Drop for Arrival<'_> {
 }
 
 impl Entry {
-    /// Brings it to the device, for use on `stream`. Says whether it was away.
-    pub fn bring_in(self: &Arc<Self>, stream: &Stream) -> Result<bool, Error> {
+    /// Brings it to the device, for use on `stream`, with a request that has `flags` too. Says whether it was away.
+    pub fn bring_in(
+        self: &Arc<Self>,
+        stream: &Stream,
+        flags: Flags,
+        is_optional: bool,
+    ) -> Result<bool, Error> {
         let mut state = self.still();
-        if state.copies.device.is_some() || state.lent {
-            state.usage.note_arrival(self.tiers.now());
+        if state.copies.device.is_some() || state.lent || state.is_retired {
             return Ok(false);
         }
-        let claim = self.claim(state, Phase::Seeking);
-        self.copy_streams.lend(|it| claim.arrive(it, stream))?;
+        if state.is_pinned() {
+            self.note_miss(&mut state);
+        }
+        let mut claim = self.claim(state, Phase::Seeking);
+        claim.is_optional = is_optional;
+        self.copy_streams
+            .lend(|it| claim.arrive(it, stream, flags))?;
+        drop(claim);
+        self.tiers.repay_what_fits();
         Ok(true)
     }
 
     /// Leaves it in `tier`, and in no faster one.
-    pub fn move_to(self: &Arc<Self>, tier: Tier) -> Result<(), Error> {
+    pub fn move_to(self: &Arc<Self>, tier: Tier, is_optional: bool) -> Result<(), Error> {
         if tier == Tier::Device {
-            return self.bring_in(&self.home).map(drop);
+            self.touch(&mut self.state.lock());
+            return self
+                .bring_in(&self.home, Flags::MAY_BORROW, is_optional)
+                .map(drop);
         }
         if self.len == 0 {
             return Ok(());
         }
-        let claim = self.claim_unpinned(Phase::Moving)?;
+        let mut claim = self.claim_unpinned(Phase::Moving)?;
+        claim.is_optional = is_optional;
         if tier == Tier::Host {
             claim.copy_to_host()?;
         } else {
@@ -70,6 +84,7 @@ impl Entry {
             return Err(Error::Pinned);
         }
         state.doomed = true;
+        state.usage.note_use();
         if state.phase == Phase::Still {
             drop(self.claim(state, Phase::Moving));
         }
@@ -79,7 +94,27 @@ impl Entry {
 
 impl Claim {
     fn copies(&self) -> Copies {
-        self.0.state.lock().copies.clone()
+        self.entry.state.lock().copies.clone()
+    }
+
+    /// Its extents, brought up to date, and the sum of their lengths.
+    fn extents(&self) -> (Extents, u64) {
+        let copies = self.copies();
+        let latest = copies
+            .device
+            .filter(|_| self.entry.footprint.is_none())
+            .map(|it| it.memory.extents());
+        let mut state = self.entry.state.lock();
+        state.extents = latest.unwrap_or_else(|| state.extents.clone());
+        (state.extents.clone(), state.stored_bytes)
+    }
+
+    fn stop_if_unwanted(&self) -> Result<(), Error> {
+        let is_unwanted = |state: &State| (state.is_orphan || state.doomed) && !state.is_pinned();
+        match self.is_optional && is_unwanted(&self.entry.state.lock()) {
+            true => Err(CANCELLED),
+            false => Ok(()),
+        }
     }
 
     /// Fills `to`, which is on `shelf`, from the fastest copy, and waits for that.
@@ -91,40 +126,54 @@ impl Claim {
         shelf: Shelf,
         home: &Stream,
     ) -> Result<(), Error> {
-        let (entry, copies) = (&self.0, self.copies());
-        let in_memory = copies.in_memory();
-        let in_file = (copies.file.as_ref())
-            .map(|copy| (Shelf::File, copy.source()))
-            .or(entry.origin.as_deref().map(|from| (Shelf::Weights, from)));
+        self.stop_if_unwanted()?;
+        let (entry, copies, (extents, bytes)) = (&self.entry, self.copies(), self.extents());
+        let in_file =
+            (copies.in_file()).or(entry.origin.as_deref().map(|from| (Shelf::Weights, from)));
         let registry = &entry.tiers.registry;
-        match (in_memory, in_file) {
-            (Some((source, from)), _) => registry.copying((source, shelf), entry.len, || {
+        match (copies.in_memory(), in_file) {
+            (Some((source, from)), _) => registry.copying((source, shelf), bytes, || {
                 // This covers uses that were only recorded, which a copy would not wait for.
                 from.tracker.wait_for_writes()?;
-                copy_stream.copy(&mut to, from)?;
+                for (target, range) in extents.on(shelf).zip(extents.on(source)) {
+                    copy_stream
+                        .copy(ViewMut::from(&mut to).view_mut(target)?, from.view(range)?)?;
+                }
                 copy_stream.synchronize()
             })?,
-            (None, Some((source, from))) => registry.copying((source, shelf), entry.len, || {
-                file_io::load(copy_stream, from, (&mut to).into())
+            (None, Some((source, from))) => registry.copying((source, shelf), bytes, || {
+                let read = |offset, out: &mut [u8]| {
+                    self.stop_if_unwanted()
+                        .and_then(|()| from.read(offset, out))
+                };
+                file_io::load(copy_stream, read, &extents.pieces(shelf), (&mut to).into())
             })?,
-            (None, None) if shelf == Shelf::Device => copy_stream.fill(&mut to, 0)?,
-            (None, None) => home.fill(&mut to, 0)?,
+            (None, None) => {
+                let stream = if shelf == Shelf::Device {
+                    copy_stream
+                } else {
+                    home
+                };
+                (extents.on(shelf))
+                    .try_for_each(|it| stream.fill(ViewMut::from(&mut to).view_mut(it)?, 0))?;
+            }
         }
         to.tracker.wait_for_all()?;
         *to.tracker = AccessTracker::new(home.clone());
         Ok(())
     }
 
-    fn arrive(&self, copy_stream: &Stream, stream: &Stream) -> Result<(), Error> {
-        let entry = &self.0;
-
+    fn arrive(&self, copy_stream: &Stream, stream: &Stream, flags: Flags) -> Result<(), Error> {
+        let entry = &self.entry;
+        let mut request = entry.request.get();
+        request.flags |= flags;
         let last_work = entry.state.lock().last_work.clone();
         for fence in last_work.iter().filter(|fence| !fence.is_finished()) {
             (entry.tiers.registry).stalling(Shelf::Device, || fence.wait())?;
         }
         let vacant = entry.state.lock().vacant.take();
         let memory = match vacant {
-            None => Memory::Block(copy_stream.alloc(entry.request.get())?),
+            None => Memory::Block(copy_stream.alloc(request)?),
             Some(mut range) => {
                 range.tracker = AccessTracker::new(copy_stream.clone());
                 Memory::Range(range)
@@ -137,24 +186,31 @@ impl Claim {
         };
         let memory = arrival.memory.as_mut().expect("it was just put there");
         if let Memory::Range(range) = memory {
-            range.back(copy_stream, ..)?;
+            (self.extents().0.on(Shelf::Device))
+                .try_for_each(|it| range.back_with(request.flags, copy_stream, it))?;
         }
+        entry.card.stamp(entry.tiers.now());
+        let held_bytes = memory.held_bytes();
+        entry.state.lock().device_bytes = held_bytes;
         // Listed before it is filled, so that those who run short can wait for it.
-        arrival.listing = Some(entry.list(Shelf::Device));
+        arrival.listing = Some(entry.list(
+            Shelf::Device,
+            memory.stored_bytes(),
+            memory.place().address(),
+        ));
         self.stop_seeking();
         self.fill(copy_stream, memory.view_mut(), Shelf::Device, stream)?;
         self.record(Action::Restore, memory);
         let whole = arrival.memory.take().zip(arrival.listing.take());
         let mut state = entry.state.lock();
-        state.usage.note_arrival(entry.tiers.now());
         state.copies.device = whole.map(|(memory, listing)| Arc::new(Resident { memory, listing }));
         Ok(())
     }
 
     fn record(&self, action: Action, memory: &Memory) {
-        let (entry, address) = (&self.0, memory.view().span.address);
+        let (entry, address) = (&self.entry, memory.view().span.address);
         let tag = entry.request.get().block.tag_name();
-        record(&entry.home, action, address, entry.len, tag);
+        record(&entry.home, action, address, memory.stored_bytes(), tag);
     }
 
     /// Frees device memory, in stream order.
@@ -164,7 +220,7 @@ impl Claim {
             Memory::Range(mut range) => {
                 let last_work = range.tracker.fences();
                 range.release_all();
-                let mut state = self.0.state.lock();
+                let mut state = self.entry.state.lock();
                 (state.vacant, state.last_work) = (Some(range), last_work);
             }
         }
@@ -177,7 +233,7 @@ impl Claim {
 
     /// As [`Claim::depart`], after `edit`, which no pin sees half done. Gives the work on the memory.
     pub fn depart_with<T>(&self, edit: impl FnOnce(&mut Copies) -> T) -> Result<Vec<Fence>, Error> {
-        let state = self.0.state.lock();
+        let state = self.entry.state.lock();
         if state.is_pinned() {
             return Err(Error::Pinned);
         }
@@ -192,12 +248,18 @@ impl Claim {
     ) -> Vec<Fence> {
         let resident = state.copies.device.take();
         let _dropped_after_the_lock = edit(&mut state.copies);
-        let survives =
-            state.copies.has(Tier::Host) || state.copies.has(Tier::File) || self.0.origin.is_some();
+        let survives = state.copies.in_memory().is_some()
+            || state.copies.in_file().is_some()
+            || self.entry.origin.is_some();
+        state.usage.is_awaited &= resident.is_none();
         drop(state);
         let Some((memory, _listing)) = resident.and_then(Resident::take_apart) else {
             return Vec::new();
         };
+        if self.entry.footprint.is_none() {
+            let extents = memory.extents();
+            self.entry.state.lock().extents = extents;
+        }
         if survives {
             self.record(Action::Spill, &memory);
         }
@@ -213,19 +275,21 @@ impl Claim {
 
     /// Gives up a copy below the device, which can be spared.
     pub fn drop_copy(&self, tier: Tier) {
-        let mut state = self.0.state.lock();
+        let mut state = self.entry.state.lock();
         let host = state.copies.host.take_if(|_| tier == Tier::Host);
         let file = state.copies.file.take_if(|_| tier == Tier::File);
         drop(state);
         drop((host, file));
     }
 
-    /// Makes the device's copy one that can be spared.
+    /// Makes sure of a copy in a tier below the device, if it needs one.
     pub fn copy_down(&self) -> Result<(), Error> {
-        let tiers = &self.0.tiers;
-        if self.copies().can_spare(Tier::Device) {
+        let tiers = &self.entry.tiers;
+        let copies = self.copies();
+        if copies.borrowed.is_none() && copies.can_spare(Tier::Device) {
             return Ok(());
         }
+        drop(copies);
         if tiers.host.is_none() {
             return self.copy_to_file();
         }
@@ -236,45 +300,46 @@ impl Claim {
     }
 
     fn copy_to_host(&self) -> Result<(), Error> {
-        let entry = &self.0;
+        let entry = &self.entry;
         let host = (entry.tiers.host.as_ref())
             .ok_or(Error::InvalidArgument("the device has no host tier"))?;
         if self.copies().has(Tier::Host) {
             return Ok(());
         }
-        let request = Request::new(entry.len).budget(entry.owner.host_budget());
-        let mut buffer =
-            Vacate::below(entry, Tier::Host, || file_io::alloc_in_host(host, request))?;
+        let bytes = self.extents().1;
+        let request = Request::new(bytes).budget(entry.owner.host_budget());
+        // If the pool is full, the error doesn't blame the device.
+        let mut buffer = (host.default_stream().alloc(request)).map_err(|error| match error {
+            Error::DeviceFull { .. } | Error::NeverFits { .. } | Error::Fragmented { .. } => {
+                spill_full("host memory", bytes)
+            }
+            _ => error,
+        })?;
         let to = (&mut buffer).into();
         (entry.copy_streams).lend(|it| self.fill(it, to, Shelf::Host, host.default_stream()))?;
-        let _listing = entry.list(Shelf::Host);
+        let _listing = entry.list(Shelf::Host, bytes, Some(buffer.address()));
         entry.state.lock().copies.host = Some(Arc::new(InHost { buffer, _listing }));
         Ok(())
     }
 
     /// Makes sure that a file has the contents, unless they are all zeros.
     pub fn copy_to_file(&self) -> Result<(), Error> {
-        let (entry, copies) = (&self.0, self.copies());
-        let Some((source, from)) = (copies.in_memory())
-            .filter(|_| copies.modified && !copies.has(Tier::File) && entry.len > 0)
-        else {
+        let (entry, copies, bytes) = (&self.entry, self.copies(), self.extents().1);
+        if !copies.modified || copies.has(Tier::File) || bytes == 0 {
             return Ok(());
-        };
+        }
         let tiers = &entry.tiers;
         let space =
             (tiers.file.as_ref()).ok_or(Error::InvalidArgument("the device has no file tier"))?;
-        let (_charge, mut slot) = Vacate::below(entry, Tier::File, || {
-            let bytes = entry.len.next_multiple_of(FILE_GRANULE);
-            let charge = entry.owner.file_budget().reserve(bytes)?;
+        let (_charge, mut slot) = tiers.in_file(entry, bytes, || {
+            let charge =
+                (entry.owner.file_budget()).try_reserve(bytes.next_multiple_of(FILE_GRANULE))?;
             tiers.file_frees.finish();
-            Ok((charge, space.allocate(entry.len)?))
+            Ok((charge, space.allocate(bytes)?))
         })?;
-
-        (tiers.registry).copying((source, Shelf::File), entry.len, || {
-            from.tracker.wait_for_writes()?;
-            (entry.copy_streams).lend(|it| file_io::save(it, from, &mut *slot))
-        })?;
-        let _listing = entry.list(Shelf::File);
+        self.stop_if_unwanted()?;
+        self.save(&mut *slot, Shelf::File)?;
+        let _listing = entry.list(Shelf::File, bytes, None);
         entry.state.lock().copies.file = Some(Arc::new(InFile {
             slot: Some(slot),
             frees: tiers.file_frees.clone(),
@@ -283,9 +348,33 @@ impl Claim {
         }));
         Ok(())
     }
+
+    /// Writes the contents, which have been modified, to a slot on `shelf`.
+    pub fn save(&self, to: &mut dyn Slot, shelf: Shelf) -> Result<(), Error> {
+        let (entry, copies, (extents, bytes)) = (&self.entry, self.copies(), self.extents());
+        let registry = &entry.tiers.registry;
+        match (copies.in_memory(), copies.in_file()) {
+            (Some((source, from)), _) => registry.copying((source, shelf), bytes, || {
+                from.tracker.wait_for_writes()?;
+                (entry.copy_streams).lend(|it| file_io::save(it, from, &extents.pieces(source), to))
+            }),
+            (None, Some((source, from))) => registry.copying((source, shelf), bytes, || {
+                file_io::pass_on(from, &extents.pieces(source), to)
+            }),
+            (None, None) => unreachable!("X1"),
+        }
+    }
 }
 
 impl Copies {
+    fn in_file(&self) -> Option<(Shelf, &dyn Source)> {
+        let borrowed = self
+            .borrowed
+            .as_ref()
+            .map(|it| (Shelf::Borrowed, &it.bytes as _));
+        borrowed.or(self.file.as_ref().map(|it| (Shelf::File, it.source())))
+    }
+
     /// The copy in memory that is cheapest to read: the host's needs no staging.
     fn in_memory(&self) -> Option<(Shelf, View<'_>)> {
         let host = (self.host.as_ref()).map(|copy| (Shelf::Host, (&copy.buffer).into()));

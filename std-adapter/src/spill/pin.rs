@@ -2,7 +2,7 @@
 
 use super::entry::{Entry, State};
 use super::resident::Resident;
-use crate::device::{readable, writable};
+use crate::device::{Flags, readable, writable};
 use crate::{Error, Stream, View, ViewMut};
 use std::sync::Arc;
 
@@ -33,7 +33,12 @@ impl Hold {
 
     #[inline]
     fn grasp(&mut self, state: &mut State) {
-        state.usage.note_pin(self.entry.tiers.tick());
+        let (entry, now) = (&self.entry, self.entry.tiers.tick());
+        state.usage.history.note_pin(now, entry.tiers.burst());
+        entry.card.stamp(now);
+        if state.usage.note_use() {
+            entry.refile(state);
+        }
         state.lent = self.writes;
         self.resident = if self.writes {
             state.copies.device.take()
@@ -50,7 +55,14 @@ impl Hold {
     /// Gets the memory, and says whether the buffer had to be brought in.
     pub fn fetch(&mut self, stream: &Stream) -> Result<bool, Error> {
         let entry = self.entry.clone();
-        let was_away = !self.is_ready() && entry.bring_in(stream)?;
+        // A first write is of new contents, which there may be no room for.
+        let is_new = self.writes && !entry.state.lock().copies.modified;
+        let flags = if is_new {
+            Flags::empty()
+        } else {
+            Flags::MAY_BORROW
+        };
+        let was_away = !self.is_ready() && entry.bring_in(stream, flags, false)?;
         if !self.is_ready() {
             self.grasp(&mut entry.still());
         }
@@ -58,15 +70,23 @@ impl Hold {
     }
 
     #[inline]
+    pub fn resident(&self) -> &Resident {
+        self.resident.as_ref().expect("a pin is ready")
+    }
+
+    #[inline]
+    pub fn resident_mut(&mut self) -> &mut Resident {
+        (self.resident.as_mut().and_then(Arc::get_mut)).expect("a write pin is alone")
+    }
+
+    #[inline]
     fn view(&self) -> View<'_> {
-        let resident = self.resident.as_ref();
-        resident.expect("a pin is ready").memory.view()
+        self.resident().memory.view()
     }
 
     #[inline]
     fn view_mut(&mut self) -> ViewMut<'_> {
-        let resident = self.resident.as_mut().and_then(Arc::get_mut);
-        resident.expect("a write pin is alone").memory.view_mut()
+        self.resident_mut().memory.view_mut()
     }
 
     /// Makes the later work of `stream` come after all that conflicts with it.
@@ -85,13 +105,13 @@ impl Hold {
     }
 
     /// Lets the contents change, so that the copies below are stale.
-    pub fn into_writer(self) -> PinMut {
+    pub fn into_writer(self) -> Self {
         let mut state = self.entry.state.lock();
         state.copies.modified = true;
         let stale = (state.copies.host.take(), state.copies.file.take());
         drop(state);
         drop(stale);
-        PinMut(self)
+        self
     }
 }
 
@@ -109,6 +129,8 @@ impl Drop for Hold {
             self.resident = None;
             state.readers -= 1;
         }
+        drop(state);
+        self.entry.note_loosened();
     }
 }
 
@@ -119,7 +141,7 @@ impl Drop for Hold {
 pub struct PinRef(pub(super) Hold);
 
 /// As a [`PinRef`], for writing. No other pin of the buffer exists meanwhile.
-pub struct PinMut(Hold);
+pub struct PinMut(pub(super) Hold);
 
 macro_rules! pin_methods {
     ($pin:ident) => {

@@ -1,12 +1,9 @@
-//! Which buffer to evict: the one whose next use is expected to be furthest away.
-//!
-//! Time is counted in pins. A buffer is expected again after the interval between
-//! its last two pins, so a loop keeps a fixed part of its buffers and streams the
-//! rest. One that is overdue, or was pinned only once, ages as under
-//! least-recently-used.
+//! Whose buffers may be evicted, and which go before which. Among equals, `forecast` decides.
 
+use super::forecast::History;
 use crate::device::lineage;
 use crate::{Budget, Limit};
+use stowmem_core::internal::{BudgetId, BudgetInternals};
 
 /// How readily a [`Spillable`](crate::Spillable) is evicted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,36 +18,46 @@ pub enum Eviction {
     Last,
 }
 
+/// How readily one copy of a buffer is given up, in order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Preference {
+    /// It is below the device, and the buffer has another.
+    Spare,
+    First,
+    Normal,
+    Last,
+    /// It was prefetched, and has had no pin since.
+    Awaited,
+}
+
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
-    /// `None` before the first pin.
-    last_pin: Option<u64>,
-    due: u64,
-    /// Whether it has been away since then.
-    missed: bool,
+    pub history: History,
     pub hint: Eviction,
+    /// Counts pins and discards, each of which ends the prefetches before it.
+    pub uses: u64,
+    pub is_awaited: bool,
+    /// Whether the trend has been told that it was wanted while it was away.
+    pub was_missed: bool,
+    /// The bytes that had been evicted from the device when others began to go in its stead.
+    pub spared_since: Option<u64>,
 }
 
 impl Usage {
+    /// Says whether it was awaited.
     #[inline]
-    pub fn note_pin(&mut self, now: u64) {
-        let interval = now.saturating_sub(self.last_pin.unwrap_or(now));
-        // A burst of pins doesn't hide the loop around it.
-        let expected = if self.missed { 0 } else { self.due };
-        self.due = expected.max(now + interval);
-        self.last_pin = Some(now);
-        self.missed = false;
+    pub fn note_use(&mut self) -> bool {
+        (self.uses, self.was_missed, self.spared_since) = (self.uses + 1, false, None);
+        std::mem::take(&mut self.is_awaited)
     }
 
-    /// A buffer is brought to the device because it is about to be used.
-    pub fn note_arrival(&mut self, now: u64) {
-        self.due = now;
-        self.missed = true;
-    }
-
-    /// The lowest is evicted first.
-    pub fn rank(&self, now: u64) -> (Eviction, std::cmp::Reverse<u64>) {
-        (self.hint, std::cmp::Reverse(self.due.abs_diff(now)))
+    pub fn preference(&self) -> Preference {
+        match self.hint {
+            _ if self.is_awaited => Preference::Awaited,
+            Eviction::First => Preference::First,
+            Eviction::Normal => Preference::Normal,
+            Eviction::Last => Preference::Last,
+        }
     }
 }
 
@@ -65,15 +72,10 @@ pub(super) enum Standing {
     Protected,
 }
 
-pub(super) fn standing(owner: Option<&Budget>, requester: Option<&Budget>) -> Standing {
-    if owner
-        .zip(requester)
-        .is_some_and(|(owner, requester)| owner == requester)
-    {
-        return Standing::Open;
-    }
+/// `requester` is a budget's path.
+pub(super) fn standing(owner: Option<&Budget>, requester: &[BudgetId]) -> Standing {
     let mut standing = Standing::Open;
-    for budget in lineage(owner).take_while(|&b| !requester.is_some_and(|r| r.is_within(b))) {
+    for budget in lineage(owner).take_while(|it| !requester.contains(&it.id())) {
         let stats = budget.stats();
         match stats.limit {
             Limit::Bytes(limit) if stats.used_bytes > limit => return Standing::Overdrawn,
@@ -82,4 +84,14 @@ pub(super) fn standing(owner: Option<&Budget>, requester: Option<&Budget>) -> St
         }
     }
     standing
+}
+
+/// All copies of one rank are evicted before any of the next, as far as they can make room.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    pub is_needed: bool,
+    /// When a budget refuses, the requester pays with its own buffers first.
+    pub is_others: bool,
+    pub standing: Standing,
+    pub preference: Preference,
 }

@@ -1,15 +1,15 @@
 //! Which buffers have a copy in each tier, and the figures that follow from that.
 
+use super::TierStats;
 use super::entry::Entry;
-use crate::Device;
+use super::forecast::Trend;
+use super::policy::Preference;
+use super::queues::{Card, Queues};
+use crate::Name;
 use crate::sys::{AtomicU64, Mutex, Ordering, StallClock, is_worker};
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-
-/// The most buffers that one look for victims weighs.
-const SAMPLE: usize = 1024;
 
 /// A place where a [`Spillable`](crate::Spillable) can be, fastest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,91 +23,45 @@ pub enum Tier {
     File,
 }
 
-/// The spillable buffers' use of one tier.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TierStats {
-    /// How many have a copy here. One buffer can have a copy in several tiers.
-    pub buffers: u64,
-    /// The sum of their lengths.
-    pub stored_bytes: u64,
-    /// The most that has ever been.
-    pub peak_stored_bytes: u64,
-    /// All the bytes ever copied into the tier.
-    pub written_bytes: u64,
-    /// All the bytes ever copied out of it.
-    pub read_bytes: u64,
-    /// How long callers have blocked on copies for which this was the slower tier.
-    /// For the device, how long they have waited for moves that others began.
-    pub stalled: Duration,
-}
+pub(super) const TIERS: [Tier; 3] = [Tier::Device, Tier::Host, Tier::File];
 
-/// A device's figures for spilling.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SpillStats {
-    /// Of the device's memory.
-    pub device: TierStats,
-    /// Of host memory.
-    pub host: TierStats,
-    /// Of the scratch file.
-    pub file: TierStats,
-    /// Of weight files, which are only read.
-    pub weights: TierStats,
-}
-
-impl fmt::Display for SpillStats {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let columns = [
-            "buffers",
-            "stored bytes",
-            "peak",
-            "written bytes",
-            "read bytes",
-        ];
-        let cell = |text: &dyn fmt::Display| format!(" {text:>14}");
-        let heads = columns.map(|name| cell(&name)).concat();
-        write!(f, "{:8}{heads} {:>10}", "", "stalled")?;
-        let tiers = [self.device, self.host, self.file, self.weights];
-        for (name, tier) in ["device", "host", "file", "weights"].into_iter().zip(tiers) {
-            let stored = [tier.buffers, tier.stored_bytes, tier.peak_stored_bytes];
-            let figures = stored.iter().chain([&tier.written_bytes, &tier.read_bytes]);
-            let cells: String = figures.map(|figure| cell(figure)).collect();
-            write!(f, "\n{name:8}{cells} {:>10.1?}", tier.stalled)?;
-        }
-        Ok(())
-    }
-}
-
-/// A [`Tier`], with weight files apart from the scratch file.
+/// A [`Tier`], or one of the two places that nothing is evicted from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Shelf {
     Device,
     Host,
     File,
     Weights,
+    Borrowed,
 }
 
 #[derive(Default)]
-struct List {
-    entries: BTreeMap<u64, Weak<Entry>>,
-    /// Where the next sample starts.
-    hand: u64,
-    stats: TierStats,
-}
-
-#[derive(Default)]
-struct Lists {
-    shelves: [List; 4],
+pub(super) struct Lists {
+    /// By [`Shelf`]. That of the weights stays empty.
+    pub queues: [Queues; 5],
+    stats: [TierStats; 5],
     /// Those with a tag, wherever they are.
-    tagged: BTreeMap<u64, Weak<Entry>>,
-    last_key: u64,
+    tagged: BTreeMap<(Name, u64), Weak<Entry>>,
+    pub trend: Trend,
+    /// All the bytes ever evicted, by [`Tier`].
+    pub evicted_bytes: [u64; 3],
+}
+
+impl Lists {
+    /// How many buffers are on the device.
+    pub fn resident(&self) -> u64 {
+        self.stats[Shelf::Device as usize].buffers
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.stats[Shelf::Device as usize].stored_bytes
+    }
 }
 
 /// An entry may be dropped with the last handle that is taken from here, so none
 /// is dropped under the lock.
 pub(super) struct Registry {
-    lists: Mutex<Lists>,
+    pub lists: Mutex<Lists>,
     /// The device's count.
     departures: Arc<AtomicU64>,
 }
@@ -118,11 +72,11 @@ impl StallClock for Registry {
     }
 }
 
-/// Keeps a buffer on a list until it is dropped.
+/// Keeps a copy on its shelf until it is dropped.
 pub(super) struct Listing {
     registry: Arc<Registry>,
-    shelf: Option<Shelf>,
-    key: u64,
+    shelf: Shelf,
+    id: u64,
     /// `None` once it is out of the figures.
     counted_bytes: Option<u64>,
 }
@@ -133,31 +87,24 @@ impl Registry {
         Self { lists, departures }
     }
 
-    /// Lists a copy of `entry` on `shelf`; with `None`, lists it among the tagged.
-    pub(super) fn list(
+    /// Lists a copy of `bytes`, which is at `address` if it is in memory.
+    pub fn list(
         self: &Arc<Self>,
-        entry: Weak<Entry>,
-        len: u64,
-        shelf: Option<Shelf>,
+        card: &Arc<Card>,
+        shelf: Shelf,
+        bytes: u64,
+        address: Option<u64>,
     ) -> Listing {
-        let lists = &mut *self.lists.lock();
-        lists.last_key += 1;
-        let entries = match shelf {
-            None => &mut lists.tagged,
-            Some(shelf) => {
-                let List { entries, stats, .. } = &mut lists.shelves[shelf as usize];
-                stats.buffers += 1;
-                stats.stored_bytes += len;
-                stats.peak_stored_bytes = stats.peak_stored_bytes.max(stats.stored_bytes);
-                entries
-            }
-        };
-        entries.insert(lists.last_key, entry);
+        let mut lists = self.lists.lock();
+        lists.stats[shelf as usize].count(1, bytes);
+        if shelf != Shelf::Weights {
+            lists.queues[shelf as usize].insert(card, Preference::Normal, bytes, address);
+        }
         Listing {
             registry: self.clone(),
             shelf,
-            key: lists.last_key,
-            counted_bytes: Some(len),
+            id: card.id,
+            counted_bytes: Some(bytes),
         }
     }
 
@@ -167,22 +114,24 @@ impl Registry {
         self.departures.load(Ordering::Acquire)
     }
 
-    pub(super) fn tagged(&self) -> Vec<Arc<Entry>> {
-        let lists = self.lists.lock();
-        lists.tagged.values().filter_map(Weak::upgrade).collect()
+    pub fn add_tagged(&self, tag: Name, card: &Card) {
+        (self.lists.lock().tagged).insert((tag, card.id), card.entry.clone());
     }
 
-    /// The next buffers on `shelf`, in turn, or `all` of them. Says whether any were left out.
-    pub(super) fn sample(&self, shelf: Shelf, all: bool) -> (Vec<Arc<Entry>>, bool) {
-        let List { entries, hand, .. } = &mut self.lists.lock().shelves[shelf as usize];
-        let most = if all { usize::MAX } else { SAMPLE };
-        let in_turn = entries.range(*hand..).chain(entries.range(..*hand));
-        let mut sample = Vec::with_capacity(entries.len().min(most));
-        for (key, entry) in in_turn.take(most) {
-            sample.extend(entry.upgrade());
-            *hand = key + 1;
-        }
-        (sample, entries.len() > most)
+    pub fn remove_tagged(&self, tag: Name, card: &Card) {
+        self.lists.lock().tagged.remove(&(tag, card.id));
+    }
+
+    /// Oldest first.
+    pub fn tagged(&self, tag: Name) -> Vec<Arc<Entry>> {
+        let lists = self.lists.lock();
+        (lists.tagged.range((tag, 0)..=(tag, u64::MAX)))
+            .filter_map(|it| it.1.upgrade())
+            .collect()
+    }
+
+    pub fn stats(&self) -> [TierStats; 5] {
+        self.lists.lock().stats
     }
 
     /// Runs a copy of `len` bytes, and counts it.
@@ -193,9 +142,9 @@ impl Registry {
         copy: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
         let copied = self.stalling(from.max(to), copy)?;
-        let shelves = &mut self.lists.lock().shelves;
-        shelves[from as usize].stats.read_bytes += len;
-        shelves[to as usize].stats.written_bytes += len;
+        let stats = &mut self.lists.lock().stats;
+        stats[from as usize].read_bytes += len;
+        stats[to as usize].written_bytes += len;
         Ok(copied)
     }
 
@@ -209,16 +158,32 @@ impl Registry {
 
     fn add_stall(&self, shelf: Shelf, time: Duration) {
         if !is_worker() {
-            self.lists.lock().shelves[shelf as usize].stats.stalled += time;
+            self.lists.lock().stats[shelf as usize].stalled += time;
         }
     }
 }
 
+impl TierStats {
+    fn count(&mut self, buffers: u64, bytes: u64) {
+        self.buffers += buffers;
+        self.stored_bytes += bytes;
+        self.peak_stored_bytes = self.peak_stored_bytes.max(self.stored_bytes);
+    }
+}
+
 impl Listing {
+    /// For a sparse buffer, whose backed bytes change.
+    pub fn resize(&mut self, bytes: u64) {
+        let (mut lists, shelf) = (self.registry.lists.lock(), self.shelf as usize);
+        lists.stats[shelf].stored_bytes -= self.counted_bytes.replace(bytes).unwrap_or(0);
+        lists.stats[shelf].count(0, bytes);
+        lists.queues[shelf].resize(self.id, bytes);
+    }
+
     /// Takes it out of the figures, and leaves it on its list.
     pub fn stop_counting(&mut self) {
-        if let Some((shelf, bytes)) = self.shelf.zip(self.counted_bytes.take()) {
-            let stats = &mut self.registry.lists.lock().shelves[shelf as usize].stats;
+        if let Some(bytes) = self.counted_bytes.take() {
+            let stats = &mut self.registry.lists.lock().stats[self.shelf as usize];
             stats.buffers -= 1;
             stats.stored_bytes -= bytes;
         }
@@ -228,31 +193,10 @@ impl Listing {
 impl Drop for Listing {
     fn drop(&mut self) {
         self.stop_counting();
-        let lists = &mut *self.registry.lists.lock();
-        let Some(shelf) = self.shelf else {
-            lists.tagged.remove(&self.key);
-            return;
-        };
-        lists.shelves[shelf as usize].entries.remove(&self.key);
-        if shelf == Shelf::Device {
+        let mut lists = self.registry.lists.lock();
+        lists.queues[self.shelf as usize].remove(self.id);
+        if self.shelf == Shelf::Device {
             self.registry.departures.fetch_add(1, Ordering::Release);
-        }
-    }
-}
-
-impl Device {
-    /// The figures of each tier, all read at one moment.
-    pub fn spill_stats(&self) -> SpillStats {
-        let Ok(tiers) = super::Tiers::of(self.device_state()) else {
-            return SpillStats::default();
-        };
-        let lists = tiers.registry.lists.lock();
-        let [device, host, file, weights] = lists.shelves.each_ref().map(|list| list.stats);
-        SpillStats {
-            device,
-            host,
-            file,
-            weights,
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use super::entry::{Claim, Entry, Phase};
 use super::group::PinSet;
-use crate::{Device, Error};
-use std::sync::Arc;
-use stowmem_core::Name;
+use super::tiers::Tiers;
+use crate::{Device, Error, Name};
+use std::sync::{Arc, Weak};
 
 /// What becomes of a buffer's contents while it sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,19 +16,62 @@ pub enum Contents {
     Discard,
 }
 
+/// Memory of a higher layer that sleeps with a tag, by being a spillable buffer meanwhile.
+pub(crate) trait Sleeper: Send + Sync {
+    /// Makes its memory a spillable buffer with that tag.
+    fn loosen(&self) -> Result<(), Error>;
+
+    /// Makes it what it was, if it is on the device.
+    fn fasten(&self);
+}
+
+impl Tiers {
+    /// Lists a sleeper until it is given to [`Tiers::remove_sleeper`].
+    pub fn add_sleeper(&self, tag: Name, sleeper: Weak<dyn Sleeper>) {
+        self.sleepers
+            .lock()
+            .insert((tag, sleeper.as_ptr().addr()), sleeper);
+    }
+
+    pub fn remove_sleeper(&self, tag: Name, sleeper: &dyn Sleeper) {
+        self.sleepers
+            .lock()
+            .remove(&(tag, std::ptr::from_ref(sleeper).addr()));
+    }
+
+    fn sleepers(&self, tag: Name) -> Vec<Arc<dyn Sleeper>> {
+        let sleepers = self.sleepers.lock();
+        (sleepers.range((tag, 0)..=(tag, usize::MAX)))
+            .filter_map(|it| it.1.upgrade())
+            .collect()
+    }
+}
+
 impl Device {
-    /// Takes every spillable buffer with `tag` off the device, and gives their memory
-    /// back to the backend once the work on it has ended. Returns the sum of the lengths
-    /// of those that left. Plain buffers are not touched. A pin wakes one buffer.
+    /// Takes every spillable buffer and [graph pool](crate::GraphPool) with `tag` off the device, and
+    /// gives their memory back to the backend once the work on it has ended, with all that
+    /// [`Device::trim_idle`] would. Returns the sum of the lengths of those that left.
+    ///
+    /// A pin wakes one buffer, and a launch or a capture one pool. Plain and sparse buffers can be
+    /// used with no pin, so they sleep only once they have been [made](crate::SparseBuffer::into_spillable) spillable.
     ///
     /// # Errors
     /// [`Error::Unsupported`] on a backend with no pages, [`Error::InvalidArgument`]
     /// unless all [keep their address](crate::Request::keep_address), [`Error::Pinned`],
-    /// or the cause of a failed copy. None leaves before all have been copied.
+    /// [`Error::Capturing`], or the cause of a failed copy. None leaves before all have been copied.
     pub fn sleep(&self, tag: &str, contents: Contents) -> Result<u64, Error> {
+        let (tiers, tag) = self.tiers_and(tag)?;
+        let sleepers = tiers.sleepers(tag);
+        let loosened = sleepers.iter().try_for_each(|it| it.loosen());
+        let outcome = loosened.and_then(|()| self.take_off(&tagged(&tiers, tag)?, contents));
+        sleepers.iter().for_each(|it| it.fasten());
+        outcome
+    }
+
+    fn take_off(&self, entries: &[Arc<Entry>], contents: Contents) -> Result<u64, Error> {
         // Always in the registry's order, and as seekers until the last, whom no other claim waits for (X5).
         let claim = |entry: &Arc<Entry>| entry.claim_unpinned(Phase::Seeking);
-        let claims: Vec<_> = (self.tagged(tag)?.iter().map(claim)).collect::<Result<_, _>>()?;
+        let claims: Vec<_> = entries.iter().map(claim).collect::<Result<_, _>>()?;
         claims.iter().for_each(Claim::stop_seeking);
         if contents == Contents::Keep {
             claims.iter().try_for_each(Claim::copy_down)?;
@@ -41,34 +84,44 @@ impl Device {
             };
             // One that has been pinned since it was claimed would only wake again.
             let fences = departure.unwrap_or_default();
-            bytes += if fences.is_empty() { 0 } else { claim.0.len };
+            bytes += if fences.is_empty() {
+                0
+            } else {
+                claim.entry.state.lock().stored_bytes
+            };
             work.extend(fences);
         }
         self.pool().wait_for_all(&work)?;
-        self.pool().reap();
+        self.trim_idle(0)?;
         Ok(bytes)
     }
 
-    /// Brings every spillable buffer with `tag` back to its address, all or none.
+    /// Brings all that sleeps with `tag` back to its addresses, all or none.
     ///
     /// # Errors
     /// As [`Device::sleep`] for the tag, and as [`PinSet::pin`] for want of room.
     pub fn wake(&self, tag: &str) -> Result<(), Error> {
-        let mut entries = self.tagged(tag)?;
+        let (tiers, tag) = self.tiers_and(tag)?;
+        let mut entries = tagged(&tiers, tag)?;
         entries.retain(|entry| !entry.state.lock().writer);
         let set = PinSet(entries.into_iter().map(|entry| (entry, false)).collect());
-        set.gather(self.default_stream()).map(drop)
+        drop(set.gather(self.default_stream())?);
+        tiers.sleepers(tag).iter().for_each(|it| it.fasten());
+        Ok(())
     }
 
-    fn tagged(&self, tag: &str) -> Result<Vec<Arc<Entry>>, Error> {
-        let (shared, tag) = (self.device_state(), Name::new(tag)?);
-        shared.backend.pages().ok_or(Error::Unsupported("pages"))?;
-        let mut entries = super::Tiers::of(shared)?.registry.tagged();
-        entries.retain(|entry| entry.request.tag == Some(tag));
-        if entries.iter().any(|entry| entry.address.is_none()) {
-            let why = "a spillable buffer with this tag was not asked to keep its address";
-            return Err(Error::InvalidArgument(why));
-        }
-        Ok(entries)
+    fn tiers_and(&self, tag: &str) -> Result<(Arc<Tiers>, Name), Error> {
+        let (device, tag) = (self.device_state(), Name::new(tag)?);
+        device.backend.pages().ok_or(Error::Unsupported("pages"))?;
+        Ok((Tiers::of(device)?, tag))
     }
+}
+
+fn tagged(tiers: &Tiers, tag: Name) -> Result<Vec<Arc<Entry>>, Error> {
+    let entries = tiers.registry.tagged(tag);
+    if entries.iter().any(|entry| entry.address.is_none()) {
+        let why = "a spillable buffer with this tag was not asked to keep its address";
+        return Err(Error::InvalidArgument(why));
+    }
+    Ok(entries)
 }

@@ -1,13 +1,20 @@
 //! A device's lower tiers, and what each owner is charged in them.
 
 use super::copy_streams::CopyStreams;
+use super::evict::HostTier;
 use super::file_frees::FileFrees;
 use super::file_io::Space;
 use super::registry::{Registry, Tier};
-use crate::device::{DeviceState, Step};
-use crate::sys::{AtomicU64, Mutex, Ordering, Turns};
-use crate::{Budget, Device, Error, Limit};
+use super::sleep::Sleeper;
+use crate::device::{BudgetPath, DeviceState, OwnedRequest, Stake, Step, path_of};
+use crate::sparse::SharedPages;
+use crate::sys::{Mutex, Turns};
+use crate::{Budget, Device, Error, Limit, Name, SparseBuffer, Stream};
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use stowmem_core::internal::{BudgetId, BudgetInternals};
 
 type OpenSpace = Box<dyn FnOnce() -> Result<Box<dyn Space>, Error> + Send + Sync>;
 
@@ -23,29 +30,45 @@ pub(crate) struct Tiers {
     pub(super) host: Option<Device>,
     pub(super) file: Option<Box<dyn Space>>,
     /// Owns the buffers that have no budget. All other owners are nested in it.
-    everyone: SpillOwner,
-    owners: Mutex<Vec<Weak<Owner>>>,
+    pub(super) everyone: SpillOwner,
+    /// Each by its budget in every tier.
+    owners: Mutex<HashMap<BudgetId, Weak<Owner>>>,
+    /// By tag and address.
+    pub(super) sleepers: Mutex<BTreeMap<(Name, usize), Weak<dyn Sleeper>>>,
     /// Buffers keep these alive, since streams keep the device alive.
     pub(super) copy_streams: Mutex<Weak<CopyStreams>>,
     pub file_frees: Arc<FileFrees>,
-    /// Counts pins. Relaxed, and a count may be lost: it only ranks victims.
+    // These guard no data, so they are relaxed, and loom need not know of them.
+    /// Counts pins. A count may be lost: it only ranks victims.
     clock: AtomicU64,
+    /// As `forecast::burst` last gave it.
+    pub(super) burst: AtomicU64,
+    pub(super) borrowers: AtomicU64,
+    last_id: AtomicU64,
+}
+
+/// Drops what is dead from a map that is about to grow, which costs each insertion a constant.
+fn prune<K: Eq + Hash, V>(map: &mut HashMap<K, V>, is_alive: impl Fn(&V) -> bool) {
+    if map.len() + 3 > map.capacity() {
+        map.retain(|_, value| is_alive(value));
+        map.reserve(map.len() + 3);
+    }
 }
 
 impl Tiers {
     /// The device's tiers, which are made with `settings` if it has none yet.
     pub fn install(device: &DeviceState, settings: SpillSettings) -> Result<Arc<Self>, Error> {
-        let mut kept = device.spill_tiers.lock();
-        if let Some(tiers) = kept.clone().and_then(|it| it.downcast().ok()) {
-            return Ok(tiers);
-        }
-        let tiers = Arc::new(Self::new(device, settings)?);
-        device.add_reclaimer(Step::Spilling, &tiers);
-        *kept = Some(tiers.clone());
-        Ok(tiers)
+        device.reclaimer(Step::Spilling, || {
+            let tiers = Arc::new(Self::new(device, settings)?);
+            if let Some(host) = &tiers.host {
+                let evictor = Arc::new(HostTier(Arc::downgrade(&tiers)));
+                (host.device_state()).reclaimer(Step::Spilling, || Ok(evictor))?;
+            }
+            Ok(tiers)
+        })
     }
 
-    pub(super) fn of(device: &DeviceState) -> Result<Arc<Self>, Error> {
+    pub(crate) fn of(device: &DeviceState) -> Result<Arc<Self>, Error> {
         Self::install(device, SpillSettings::default())
     }
 
@@ -54,60 +77,88 @@ impl Tiers {
             let why = "the file tier has a limit, but no directory";
             return Err(Error::InvalidArgument(why));
         }
-        let host = |limit| {
-            device
-                .new_host_pool(Budget::new("host tier", limit)?.child("device", Limit::Unlimited)?)
-        };
+        let host = |limit| device.new_host_pool(&device.host_budget.child("host tier", limit)?);
         Ok(Self {
             registry: Arc::new(Registry::new(device.departures.clone())),
             host: settings.host.map(host).transpose()?,
             file: settings.file.map(|open| open()).transpose()?,
-            everyone: SpillOwner(Arc::new(Owner {
-                device: None,
-                host: Budget::new("host tier", Limit::Unlimited)?,
-                file: Budget::new("file tier", settings.file_limit.unwrap_or(Limit::Unlimited))?,
-                parent: None,
-                turns: Turns::default(),
-            })),
+            everyone: SpillOwner(Arc::new(Owner::new(
+                Budget::new("host tier", Limit::Unlimited)?,
+                Budget::new("file tier", settings.file_limit.unwrap_or(Limit::Unlimited))?,
+            ))),
             owners: Mutex::default(),
+            sleepers: Mutex::default(),
             copy_streams: Mutex::default(),
             file_frees: FileFrees::new(device.workers.clone()),
             clock: AtomicU64::new(0),
+            burst: AtomicU64::new(super::forecast::burst(0)),
+            borrowers: AtomicU64::new(0),
+            last_id: AtomicU64::new(0),
         })
     }
 
     #[inline]
     pub(super) fn now(&self) -> u64 {
-        self.clock.load(Ordering::Relaxed)
+        self.clock.load(Relaxed)
     }
 
     #[inline]
     pub(super) fn tick(&self) -> u64 {
         let now = self.now() + 1;
-        self.clock.store(now, Ordering::Relaxed);
+        self.clock.store(now, Relaxed);
         now
     }
 
-    pub(super) fn owner(&self, budget: Option<&Budget>) -> Result<SpillOwner, Error> {
+    #[inline]
+    pub(super) fn burst(&self) -> u64 {
+        self.burst.load(Relaxed)
+    }
+
+    pub(super) fn next_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Relaxed)
+    }
+
+    /// The owner that has this budget in some tier.
+    pub(super) fn owner_by_id(&self, id: BudgetId) -> Option<SpillOwner> {
+        self.owners.lock().get(&id)?.upgrade().map(SpillOwner)
+    }
+
+    /// `stream` is any of the device's.
+    pub(super) fn owner(
+        &self,
+        stream: &Stream,
+        budget: Option<&Budget>,
+    ) -> Result<SpillOwner, Error> {
         let Some(budget) = budget else {
             return Ok(self.everyone.clone());
         };
-        let parent = self.owner(budget.parent())?;
-        let mut owners = self.owners.lock();
-        owners.retain(|owner| owner.strong_count() > 0);
-        let mut known = owners.iter().filter_map(Weak::upgrade);
-        if let Some(owner) = known.find(|owner| owner.device.as_ref() == Some(budget)) {
-            return Ok(SpillOwner(owner));
+        let is_its = |it: &SpillOwner| it.0.device.as_ref() == Some(budget);
+        if let Some(known) = self.owner_by_id(budget.id()).filter(is_its) {
+            return Ok(known);
         }
+        let parent = self.owner(stream, budget.parent())?;
         let below = |above: &Budget| above.child(budget.name().as_str(), Limit::Unlimited);
+        let (host, file) = (below(&parent.0.host)?, below(&parent.0.file)?);
         let owner = Arc::new(Owner {
             device: Some(budget.clone()),
-            host: below(&parent.0.host)?,
-            file: below(&parent.0.file)?,
+            path: path_of(Some(budget)),
+            is_tenant: stream.device_state().budget.as_ref() != Some(budget),
+            stake: Some(stream.stake_in(budget)),
+            _host_stake: self.host.as_ref().map(|it| it.0.stake_in(&host)),
             parent: Some(parent),
-            turns: Turns::default(),
+            ..Owner::new(host, file)
         });
-        owners.push(Arc::downgrade(&owner));
+        let mut owners = self.owners.lock();
+        let rival = owners
+            .get(&budget.id())
+            .and_then(Weak::upgrade)
+            .map(SpillOwner);
+        if let Some(rival) = rival.filter(is_its) {
+            return Ok(rival);
+        }
+        prune(&mut owners, |it| it.strong_count() > 0);
+        owners
+            .extend([budget, &owner.host, &owner.file].map(|it| (it.id(), Arc::downgrade(&owner))));
         Ok(SpillOwner(owner))
     }
 }
@@ -122,10 +173,48 @@ pub(super) struct Owner {
     pub device: Option<Budget>,
     pub host: Budget,
     pub file: Budget,
+    /// That of `device`.
+    pub path: BudgetPath,
+    pub is_tenant: bool,
+    pub stake: Option<Arc<Stake>>,
+    _host_stake: Option<Arc<Stake>>,
+    /// Where its buffers that keep their address go, by tag.
+    shared_pages: Mutex<HashMap<Option<Name>, SharedPages>>,
     parent: Option<SpillOwner>,
     /// Shared by the groups that are being brought in, its own and those nested in it, and
     /// taken alone by one that its budget refused beside others. A parent's is taken first.
     pub turns: Turns,
+}
+
+impl Owner {
+    fn new(host: Budget, file: Budget) -> Self {
+        Self {
+            device: None,
+            host,
+            file,
+            path: path_of(None),
+            is_tenant: false,
+            stake: None,
+            _host_stake: None,
+            shared_pages: Mutex::default(),
+            parent: None,
+            turns: Turns::default(),
+        }
+    }
+
+    /// Addresses for a buffer that keeps them. Those that sleep together share pages.
+    pub fn alloc_kept(
+        &self,
+        stream: &Stream,
+        request: &OwnedRequest,
+    ) -> Result<SparseBuffer, Error> {
+        let mut groups = self.shared_pages.lock();
+        prune(&mut groups, SharedPages::is_in_use);
+        groups
+            .entry(request.tag)
+            .or_default()
+            .alloc(stream, request.get())
+    }
 }
 
 /// What one budget's spillable buffers are charged in each tier.
@@ -173,6 +262,6 @@ impl Device {
     /// # Errors
     /// [`Error::InvalidArgument`] if it is nested 64 deep.
     pub fn spill_owner(&self, budget: &Budget) -> Result<SpillOwner, Error> {
-        Tiers::of(self.device_state())?.owner(Some(budget))
+        Tiers::of(self.device_state())?.owner(&self.0, Some(budget))
     }
 }

@@ -3,35 +3,45 @@
 //! K1. Its lock comes before the device's. Nothing waits, and no buffer is allocated
 //!     or freed, under it.
 //! K2. Its marks are on the device's timelines, so the core's rules for reuse apply.
+//! K3. It is among the device's idle pools whenever it may have memory to give back.
 
+use super::idle::{IdlePools, PoolKey};
 use super::parent::{Answers, Cut, Ledger, Parent};
 use crate::device::{
-    AccessTracker, Flags, Need, OwnedRequest, Reclaimer, Step, reclaiming, record_free, refuser,
+    AccessTracker, Flags, OwnedRequest, Stake, Step, path_of, reclaiming, record_free,
 };
 use crate::pool::{Caller, FreedBlocks, Timelines};
 use crate::sys::Mutex;
 use crate::timeline::{Deferred, Fence};
 use crate::{Buffer, Device, Error, Request, Stream};
 use std::mem::take;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use stowmem_core::internal::PoolInternals;
 use stowmem_core::{Block, Mark, Placement, Pool, Progress};
 
-/// What the pieces ask of a pool, whatever its placement.
+/// What the pieces and the device ask of a pool, whatever its placement.
 pub(super) trait Lender: Send + Sync {
     fn take_back(&self, block: Block, requested_bytes: u64, tracker: &mut AccessTracker);
+
+    /// Gives the device all that is idle, and says how many bytes that was.
+    fn give_up(&self, may_block: bool) -> Result<u64, Error>;
 }
 
 pub(super) struct Child<P: Placement> {
     pub device: Device,
     /// Has the tag, budget and lifetime that its memory is asked of the device with.
     like: OwnedRequest,
+    stake: Option<Arc<Stake>>,
+    idle_pools: Arc<IdlePools>,
+    key: PoolKey,
+    itself: Weak<dyn Lender>,
     state: Mutex<State<P>>,
 }
 
 struct State<P: Placement> {
     pool: Pool<P, Parent>,
     deferred: FreedBlocks,
+    is_listed: bool,
 }
 
 impl<P: Placement> State<P> {
@@ -57,17 +67,23 @@ where
     Self: Send + Sync,
 {
     pub fn new(device: &Device, placement: P, like: Request<'_>) -> Result<Arc<Self>, Error> {
-        device.0.budget_for(&like)?;
-        let child = Arc::new(Self {
+        let budget = device.0.budget_for(&like)?;
+        let idle_pools =
+            (device.device_state()).reclaimer(Step::IdlePools, || Ok(Arc::default()))?;
+        let like = OwnedRequest::new(&like)?;
+        Ok(Arc::new_cyclic(|itself: &Weak<Self>| Self {
             device: device.clone(),
-            like: OwnedRequest::new(&like)?,
+            like,
+            stake: budget.map(|budget| device.0.stake_in(budget)),
+            idle_pools,
+            key: (path_of(budget), itself.as_ptr().addr()),
+            itself: itself.clone(),
             state: Mutex::new(State {
                 pool: Pool::new(placement, Parent::default()),
                 deferred: Deferred::default(),
+                is_listed: false,
             }),
-        });
-        (device.device_state()).add_reclaimer(Step::IdlePools, &child);
-        Ok(child)
+        }))
     }
 }
 
@@ -82,6 +98,18 @@ impl<P: Placement> Child<P> {
             let fence = self.fence(mark);
             Cut::into_inner(buffer).free_after(vec![fence]);
         }
+        outcome
+    }
+
+    /// As [`Child::with`], for a section that may leave memory idle (K3).
+    fn loosening<R>(&self, section: impl FnOnce(&mut State<P>) -> R) -> R {
+        let outcome = self.with(|state| {
+            if !std::mem::replace(&mut state.is_listed, true) {
+                self.idle_pools.list(self.key.clone(), self.itself.clone());
+            }
+            section(state)
+        });
+        self.device.0.note_loosened(self.stake.as_ref());
         outcome
     }
 
@@ -118,7 +146,7 @@ impl<P: Placement> Child<P> {
         let block = request.block.on(stream.timeline_id());
         let mut answers = Answers::new();
         loop {
-            let (outcome, wanted) = self.with(|state| {
+            let (outcome, wanted) = self.loosening(|state| {
                 state.reap(&self.device);
                 state.ledger().answers = take(&mut answers);
                 let outcome = self.with_progress(Some(stream.as_caller()), |it| {
@@ -150,20 +178,26 @@ impl<P: Placement> Child<P> {
         (self.like.get().with_len(size).align(align)).with_flags(flags)
     }
 
-    /// Gives the device all that is idle, and says how many bytes that was.
-    pub fn give_up(&self, may_block: bool) -> Result<u64, Error> {
-        let pool = self.device.pool();
+    /// The work on all its freed pieces.
+    fn work_on_freed(&self, state: &State<P>) -> Vec<Fence> {
+        let mut fences = (self.device.pool()).with_timelines(|all| all.on_free_blocks(&state.pool));
+        fences.extend(state.deferred.fences());
+        fences
+    }
+
+    /// As [`Lender::give_up`].
+    pub fn trim(&self, may_block: bool) -> Result<u64, Error> {
         if may_block {
-            pool.wait_for_all(&self.with(|state| {
-                let mut fences = pool.with_timelines(|all| all.on_free_blocks(&state.pool));
-                fences.extend(state.deferred.fences());
-                fences
-            }))?;
+            (self.device.pool()).wait_for_all(&self.with(|state| self.work_on_freed(state)))?;
         }
         self.with(|state| {
             let before = state.pool.stats().held_bytes.current;
             state.reap(&self.device);
+            let is_final = self.work_on_freed(state).iter().all(Fence::has_finished);
             self.with_progress(None, |it| state.pool.trim_with(0, it))?;
+            if is_final && state.deferred.len() == 0 && take(&mut state.is_listed) {
+                self.idle_pools.strike(&self.key);
+            }
             Ok(before - state.pool.stats().held_bytes.current)
         })
     }
@@ -175,10 +209,10 @@ where
 {
     fn take_back(&self, block: Block, requested_bytes: u64, tracker: &mut AccessTracker) {
         match tracker.only().map(|stream| stream.timeline().mark()) {
-            Some(mark) => self.with(|state| state.put(block, mark)),
+            Some(mark) => self.loosening(|state| state.put(block, mark)),
             None => {
                 let (freed, fences) = ((block, requested_bytes), tracker.last_fences());
-                self.with(|state| {
+                self.loosening(|state| {
                     state.deferred.push(freed, fences);
                     if state.deferred.len().is_power_of_two() {
                         state.reap(&self.device);
@@ -187,29 +221,17 @@ where
             }
         }
     }
-}
 
-impl<P: Placement> Reclaimer for Child<P>
-where
-    Self: Send + Sync,
-{
-    /// If a budget refused, a pool that is charged elsewhere can't help, and its work is not worth a wait.
-    fn reclaim(&self, need: &mut Need<'_>) -> Result<bool, Error> {
-        let charged = self.device.0.budget_for(&self.like.get())?;
-        let can_help = refuser(need.charged(), &need.error)
-            .is_none_or(|all| charged.is_some_and(|own| own.is_within(all)));
-        Ok(can_help && self.give_up(need.may_block())? > 0)
-    }
-
-    fn trim(&self) -> Result<(), Error> {
-        self.give_up(true).map(drop)
+    fn give_up(&self, may_block: bool) -> Result<u64, Error> {
+        self.trim(may_block)
     }
 }
 
 impl<P: Placement> Drop for Child<P> {
     fn drop(&mut self) {
         // What a trim leaves has work on several streams, and any of them may be one.
-        let _ = self.give_up(false);
+        let _ = self.trim(false);
+        self.idle_pools.strike(&self.key);
         let state = self.state.get_mut();
         let held = take(&mut state.ledger().held);
         let mut fences = self.device.pool().with_timelines(|all| all.fences_from(0));

@@ -1,6 +1,7 @@
 //! Scratch stacks and size-class caches, on a device's memory and for any of its streams.
 
 mod child;
+mod idle;
 mod parent;
 mod piece;
 
@@ -141,7 +142,7 @@ macro_rules! pool_methods {
             /// # Errors
             /// The backend's, from a wait for pieces that several streams used.
             pub fn trim(&self) -> Result<u64, Error> {
-                self.0.give_up(true)
+                self.0.trim(true)
             }
 
             /// Its accounts. The bytes held are those that it has from the device.

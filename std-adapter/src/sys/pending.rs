@@ -26,7 +26,7 @@ impl<T> Promise<T> {
 }
 
 /// A move, a pin or a wait that a worker thread is making. Wait for it, await it on any
-/// executor, or drop it: it goes on, and its result is dropped.
+/// executor, or drop it: a move then goes on, and a pin that has yet to begin is cancelled.
 pub struct Pending<T = ()> {
     promise: Arc<Promise<T>>,
     pub(crate) stall_clock: Option<Arc<dyn StallClock>>,
@@ -38,19 +38,22 @@ pub(crate) trait StallClock: Send + Sync {
 }
 
 impl Workers {
-    /// As [`Workers::post`], for a job with a result.
+    /// As [`Workers::post`], for a job with a result. The job is told whether anyone still has that.
     pub fn start<T: Send + 'static>(
         &self,
         share: Share,
         key: Key,
-        job: impl FnOnce() -> Result<T, Error> + Send + 'static,
+        job: impl FnOnce(bool) -> Result<T, Error> + Send + 'static,
     ) -> Pending<T> {
         let pending = Pending::new(None);
         let promise = pending.promise.clone();
         let panicked = |_| Err(failure("a worker thread", "a handler or hook panicked"));
         // The job's captures are dropped first, so whoever waits for it can tear the device down.
-        let run =
-            move || promise.keep(catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(panicked));
+        let run = move || {
+            let is_wanted = Arc::strong_count(&promise) > 1;
+            promise
+                .keep(catch_unwind(AssertUnwindSafe(|| job(is_wanted))).unwrap_or_else(panicked));
+        };
         match self.post(share, key, run) {
             Ok(()) => pending,
             Err(error) => Pending::ready(Err(error)),

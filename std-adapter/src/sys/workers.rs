@@ -34,6 +34,8 @@ pub(crate) enum Share {
     Allocations(Option<Budget>, u64),
     /// The waits for one stream's work, which end in order anyway.
     Watches(u64),
+    /// Evicting for those who wait in one budget's line.
+    Evictions(Budget),
     /// Giving space back to the file system.
     FileFrees,
 }

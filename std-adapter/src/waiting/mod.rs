@@ -69,7 +69,7 @@ impl Stream {
         match self.sleepers_event() {
             Ok(event) if event.is_finished() == Ok(true) => Pending::ready(panics.report()),
             Ok(event) => {
-                let watch = move || event.synchronize().and(panics.report());
+                let watch = move |_| event.synchronize().and(panics.report());
                 (self.device_state().workers).start(Share::Watches(self.id()), None, watch)
             }
             Err(error) => Pending::ready(Err(error)),
@@ -92,16 +92,14 @@ impl Stream {
         let mark = match call(self, &request.never_block()) {
             Err(Error::WouldBlock { mark }) => mark,
             // The handler may yet make room, and may block in doing so.
-            Err(error) if error.is_shortage() && self.device_state().handler.is_some() => {
-                Mark::IDLE
-            }
+            Err(error) if error.is_shortage() && self.device_state().has_handler => Mark::IDLE,
             outcome => return outcome,
         };
         let (stream, request) = (self.clone(), OwnedRequest::new(request)?);
         let share = Share::Allocations(request.budget.clone(), self.id());
         let wanted = Arc::new(());
         let caller = Arc::downgrade(&wanted);
-        let job = move || {
+        let job = move |_| {
             stream.sleep_until(mark)?;
             // Nothing is evicted for a future that has been dropped, and nobody sees this error.
             caller.upgrade().ok_or(Error::TimedOut)?;

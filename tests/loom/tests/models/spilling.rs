@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 use stowmem::sim::Sim;
-use stowmem::{Budget, Contents, Device, Error, MIB, PinSet, Request, Spillable, Stream, Tier};
+use stowmem::{
+    Budget, Contents, Device, Error, MIB, PinSet, Request, Spillable, Stream, Tier, Wait,
+};
 use stowmem_loom::{check, on_device, spawn};
 
 const LEN: u64 = 2 * MIB;
@@ -57,6 +59,59 @@ fn a_pin_that_races_eviction_loses_no_write() {
 fn a_pin_that_races_sleep_loses_no_write() {
     race(Request::new(4096).tag("t").keep_address(), |_, device| {
         device.sleep("t", Contents::Keep).map(drop)
+    });
+}
+
+#[test]
+fn a_pin_that_races_a_lowered_limit_loses_no_write() {
+    race(Request::new(4096), |_, device| {
+        device.held_budget().set_limit(0);
+        device.held_budget().set_limit(LEN);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_unpin_that_races_a_waiter_serves_it() {
+    check(|| {
+        on_device(
+            LEN,
+            |it| it,
+            |_, device| {
+                let (stream, budget) = (device.default_stream(), Budget::new("b", 4096).unwrap());
+                let buffer = stream.spillable_zeros(Request::new(4096).budget(&budget));
+                let buffer = buffer.unwrap();
+                let pin = buffer.pin(stream).unwrap();
+                let unpinner = spawn(move || drop(pin));
+                drop(budget.reserve_async(4096).wait().unwrap());
+                unpinner.join().unwrap();
+                stowmem::internal::settle(&budget);
+                assert_eq!(buffer.tier(), None);
+            },
+        );
+    });
+}
+
+#[test]
+fn a_page_stays_for_a_buffer_that_arrives_as_its_neighbour_leaves() {
+    check(|| {
+        on_device(
+            LEN,
+            |it| it,
+            |sim, device| {
+                let (stream, request) =
+                    (device.default_stream(), Request::new(4096).keep_address());
+                let [old, new] = [(); 2].map(|()| stream.spillable_zeros(request).unwrap());
+                drop(old.pin(stream).unwrap());
+                let dropper = spawn(move || drop(old));
+                let pin = new.pin(stream).unwrap();
+                dropper.join().unwrap();
+                device.trim(0).unwrap();
+                assert!(sim.is_backed(pin.address(), 4096));
+                drop((pin, new));
+                device.synchronize().unwrap();
+            },
+        );
     });
 }
 

@@ -11,7 +11,7 @@ use stowmem::{
 };
 
 /// The tag of the buffers that keep their address.
-const SLEEPERS: &str = "sleepers";
+pub(super) const SLEEPERS: &str = "sleepers";
 
 /// A step's arguments.
 pub(super) struct Step {
@@ -40,8 +40,8 @@ actions! {
     alloc 8, alloc_spillable 6, alloc_sparse 1, alloc_raw 2, free 11, free_raw 2,
     fill 6, copy 3, work 3, verify 2, resize 1, convert 1, pin 2, relocate 3, sleep 1,
     back 2, capture 1, launch 2, advance 1, trim 1, renew_stream 1,
-    group 1, scratch 1, signal 1,
-    reserve 6, alloc_async 4, start_moves 3, start_pin 2, finished 1,
+    group 1, crowd 1, scratch 1, signal 1,
+    reserve 6, squeeze 2, alloc_async 4, start_moves 3, start_pin 2, finished 1,
 }
 
 /// The action that a step's first byte names.
@@ -172,7 +172,11 @@ impl World {
         }
         let buffer = (step.stream).alloc_sparse(step.request(CAPACITY, &self.tenant))?;
         let len = buffer.len();
-        self.admit(step, Memory::Sparse(buffer), len, Part::Unbacked)
+        let memory = match step.part {
+            0 | 1 => Memory::Sparse(buffer),
+            _ => Memory::SpillableSparse(buffer.into_spillable().unwrap()),
+        };
+        self.admit(step, memory, len, Part::Unbacked)
     }
 
     fn alloc_raw(&mut self, step: &Step) -> Outcome {
@@ -281,13 +285,17 @@ impl World {
     }
 
     fn convert(&mut self, step: &Step) -> Outcome {
-        let index = choose!(self, step.a, Memory::Plain(_));
+        let index = choose!(self, step.a, Memory::Plain(_) | Memory::Sparse(_));
         let mut item = self.items.remove(index);
-        if let Memory::Plain(buffer) = item.memory {
-            item.memory = Memory::Spillable(buffer.into_spillable().unwrap(), Vec::new());
-        }
+        item.memory = match item.memory {
+            Memory::Plain(buffer) => {
+                Memory::Spillable(buffer.into_spillable().unwrap(), Vec::new())
+            }
+            Memory::Sparse(buffer) => Memory::SpillableSparse(buffer.into_spillable().unwrap()),
+            other => other,
+        };
         self.graphs.retain(|captured| captured.item != item.id);
-        self.items.push(Item { align: 256, ..item });
+        self.items.push(item);
         let last = self.items.len() - 1;
         self.items[last].verify(&step.stream, step.part)
     }
@@ -341,12 +349,18 @@ impl World {
         });
         if step.how < 6 {
             self.device.wake(SLEEPERS)?;
-            assert!(sleepers.clone().all(|item| item.resident_len() > 0));
+            let are_awake = sleepers.clone().all(|item| item.resident_len() > 0);
+            assert!(are_awake || !self.waiters.is_empty());
             return Ok(());
         }
         match self.device.sleep(SLEEPERS, Contents::Keep) {
             Err(Error::Pinned) => assert!(sleepers.clone().any(Item::is_pinned)),
-            Ok(_) => assert!(sleepers.clone().all(|item| item.resident_len() == 0)),
+            Ok(_) => {
+                assert!(sleepers.clone().all(|item| item.resident_len() == 0));
+                assert_eq!(self.pool.held_bytes(), 0);
+                self.counts
+                    .add("sleeps of a graph pool", !self.graphs.is_empty());
+            }
             Err(error) => return Err(error),
         }
         Ok(())
@@ -354,24 +368,28 @@ impl World {
 
     /// Backs a part of a sparse buffer, or releases it.
     fn back(&mut self, step: &Step) -> Outcome {
-        let index = choose!(self, step.a, Memory::Sparse(_));
+        let index = choose!(self, step.a, Memory::Sparse(_) | Memory::SpillableSparse(_));
         let item = &mut self.items[index];
         let (range, part) = (item.range(step.part), &mut item.parts[step.part]);
-        let Memory::Sparse(buffer) = &mut item.memory else {
-            return Ok(());
-        };
-        if *part != Part::Unbacked {
-            buffer.release(&step.stream, range)?;
+        let (stream, is_backed) = (&step.stream, *part != Part::Unbacked);
+        match &mut item.memory {
+            Memory::Sparse(buffer) if is_backed => buffer.release(stream, range)?,
+            Memory::Sparse(buffer) if step.how < 4 => {
+                let host_waits = self.sim.host_waits();
+                let outcome = buffer.try_back(stream, range);
+                assert_eq!(self.sim.host_waits(), host_waits, "try_back blocked");
+                outcome?;
+            }
+            Memory::Sparse(buffer) => buffer.back(stream, range)?,
+            Memory::SpillableSparse(buffer) if is_backed => {
+                buffer.pin_mut(stream)?.release(stream, range)?
+            }
+            Memory::SpillableSparse(buffer) => buffer.pin_mut(stream)?.back(stream, range)?,
+            _ => unreachable!("it was chosen as sparse"),
+        }
+        if is_backed {
             *part = Part::Unbacked;
             return Ok(());
-        }
-        if step.how < 4 {
-            let host_waits = self.sim.host_waits();
-            let outcome = buffer.try_back(&step.stream, range);
-            assert_eq!(self.sim.host_waits(), host_waits, "try_back blocked");
-            outcome?;
-        } else {
-            buffer.back(&step.stream, range)?;
         }
         *part = [Part::Unknown, Part::Filled(0)][usize::from(item.zeroed)];
         if item.zeroed {
@@ -443,6 +461,29 @@ impl World {
 
     fn trim(&mut self, step: &Step) -> Outcome {
         self.device.trim(size(CAPACITY, step.a)).map(drop)
+    }
+
+    /// Makes a few buffers of one length, fills the device until the tiers are full too, and reads them.
+    fn crowd(&mut self, step: &Step) -> Outcome {
+        let (len, first) = (CAPACITY / 64 - u64::from(step.a), self.items.len());
+        let plain = Step {
+            how: 8,
+            stream: step.stream.clone(),
+            ..*step
+        };
+        for _ in 0..step.how / 2 {
+            let buffer = step.stream.alloc_spillable(len)?;
+            self.admit(
+                &plain,
+                Memory::Spillable(buffer, Vec::new()),
+                len,
+                Part::Unknown,
+            )?;
+        }
+        let lens = [self.capacity / 4, self.capacity / 32, len].into_iter();
+        let take = |len| std::iter::from_fn(move || step.stream.alloc(len).ok()).take(12);
+        let _crowd: Vec<_> = lens.flat_map(take).collect();
+        (self.items[first..].iter_mut()).try_for_each(|item| item.verify(&step.stream, step.part))
     }
 
     /// Allocates adjacent buffers, and keeps the front half of one.

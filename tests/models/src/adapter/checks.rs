@@ -2,6 +2,7 @@
 
 use super::item::{Item, Memory};
 use super::{FILE_LIMIT, HOST_LIMIT, TENANT_LIMIT, World};
+use std::collections::BTreeSet;
 use stowmem::Tier;
 
 impl World {
@@ -30,21 +31,22 @@ impl World {
         let are_apart = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
         assert!(are_apart, "{at}: {ranges:x?}");
 
-        let charge = |item: &Item| {
-            let rounded = item.resident_len().next_multiple_of(256);
-            item.page_bytes(self.page).unwrap_or(rounded)
-        };
         let charged = self.items.iter().filter(|item| item.charged);
-        let charges = charged.map(charge).sum::<u64>() + self.check_line(at);
+        let charges = charged.map(|item| item.charge(self.page)).sum::<u64>() + self.check_line(at);
         assert_eq!(self.tenant.used_bytes(), charges, "{at}");
         assert!(charges <= TENANT_LIMIT, "{at}");
     }
 
     pub(super) fn check_figures(&self, at: &str) {
         let stats = self.device.stats();
-        let len = |item: &Item| item.page_bytes(self.page).unwrap_or(item.resident_len());
+        let pages = self.items.iter().filter_map(|item| item.pages(self.page));
+        let paged_bytes = pages.flatten().collect::<BTreeSet<_>>().len() as u64 * self.page;
+        let blocks = self
+            .items
+            .iter()
+            .filter(|item| item.paged_ranges().is_none());
         let raw = self.addresses.iter().map(|range| range.end - range.start);
-        let requested: u64 = self.items.iter().map(len).chain(raw).sum();
+        let requested = paged_bytes + blocks.map(Item::resident_len).chain(raw).sum::<u64>();
         let for_graphs = self.pool.held_bytes();
         assert_eq!(stats.requested_bytes, requested + for_graphs, "{at}");
         assert!(for_graphs == 0 || !self.graphs.is_empty(), "{at}");
@@ -56,10 +58,20 @@ impl World {
             "{at}"
         );
 
-        let spillable = |item: &&Item| matches!(item.memory, Memory::Spillable(..));
-        let resident = self.items.iter().filter(spillable).map(Item::resident_len);
+        let stored = |item: &Item| match item.memory {
+            Memory::Spillable(..) => item.resident_len(),
+            Memory::SpillableSparse(_) => (item.paged_ranges().into_iter().flatten())
+                .map(|it| it.end - it.start)
+                .sum(),
+            Memory::Plain(_) | Memory::Sparse(_) => 0,
+        };
         let spilled = self.device.spill_stats();
-        assert_eq!(spilled.device.stored_bytes, resident.sum::<u64>(), "{at}");
+        let of_items: u64 = self.items.iter().map(stored).sum();
+        // A pool that has slept is spillable until it is next used.
+        let in_all = of_items..=of_items + for_graphs;
+        assert!(in_all.contains(&spilled.device.stored_bytes), "{at}");
+        assert!(spilled.host.held_bytes <= HOST_LIMIT, "{at}");
+        assert!(spilled.borrowed.stored_bytes <= self.capacity, "{at}");
         assert!(spilled.host.peak_stored_bytes <= HOST_LIMIT, "{at}");
         assert!(spilled.file.peak_stored_bytes <= FILE_LIMIT, "{at}");
     }

@@ -1,7 +1,10 @@
 //! A buffer of any kind, and what the model knows of it.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
-use stowmem::{Buffer, Error, PinRef, SparseBuffer, Spillable, Stream, Tier, View, ViewMut};
+use stowmem::{
+    Buffer, Error, PinRef, SparseBuffer, Spillable, SpillableSparse, Stream, Tier, View, ViewMut,
+};
 
 /// Contents are followed in this many parts, each all one byte.
 pub const PARTS: usize = 4;
@@ -11,6 +14,7 @@ pub enum Memory {
     /// With the pins that are held, and the address that each gave.
     Spillable(Spillable, Vec<(PinRef, u64)>),
     Sparse(SparseBuffer),
+    SpillableSparse(SpillableSparse),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +34,16 @@ pub struct Item {
     pub parts: [Part; PARTS],
 }
 
+/// A read may find the device full of memory that can't leave, but never the tiers below it.
+fn assert_not_locked_in(error: &Error) {
+    let is_a_tiers =
+        matches!(error, Error::OverLimit { budget, .. } if budget.as_str().ends_with("tier"));
+    assert!(
+        !is_a_tiers && !matches!(error, Error::SpillFull { .. }),
+        "{error}"
+    );
+}
+
 impl Item {
     pub fn range(&self, part: usize) -> Range<u64> {
         let edge = |part: usize| self.len * part as u64 / PARTS as u64;
@@ -46,6 +60,7 @@ impl Item {
             Memory::Plain(buffer) => Some(buffer.address()),
             Memory::Spillable(buffer, _) => buffer.kept_address(),
             Memory::Sparse(buffer) => Some(buffer.address()),
+            Memory::SpillableSparse(buffer) => Some(buffer.address()),
         }
     }
 
@@ -53,26 +68,44 @@ impl Item {
     pub fn resident_len(&self) -> u64 {
         match &self.memory {
             Memory::Spillable(buffer, _) if buffer.tier() != Some(Tier::Device) => 0,
+            Memory::SpillableSparse(buffer) if buffer.tier() != Some(Tier::Device) => 0,
             _ => self.len,
         }
     }
 
-    /// The bytes of whole pages that it has, if it is backed by the page.
-    pub fn page_bytes(&self, page: u64) -> Option<u64> {
-        match &self.memory {
-            Memory::Plain(_) => None,
-            Memory::Spillable(buffer, _) => {
-                (buffer.kept_address()).map(|_| self.resident_len().next_multiple_of(page))
-            }
-            Memory::Sparse(_) => {
-                let backed = (0..PARTS).filter(|&part| self.parts[part] != Part::Unbacked);
-                let ranges = backed.map(|part| self.range(part));
-                let pages = ranges.flat_map(|range| range.start / page..range.end.div_ceil(page));
-                let mut pages: Vec<_> = pages.collect();
-                pages.dedup();
-                Some(pages.len() as u64 * page)
-            }
-        }
+    /// The addresses that are backed by the page, if it is.
+    pub fn paged_ranges(&self) -> Option<impl Iterator<Item = Range<u64>>> {
+        let address = self
+            .fixed_address()
+            .filter(|_| !matches!(self.memory, Memory::Plain(_)))?;
+        let is_backed =
+            |&part: &usize| self.parts[part] != Part::Unbacked && self.resident_len() > 0;
+        let ranges = (0..PARTS).filter(is_backed).map(|part| self.range(part));
+        Some(
+            ranges
+                .filter(|it| !it.is_empty())
+                .map(move |it| address + it.start..address + it.end),
+        )
+    }
+
+    /// The pages that it has, or has a share of, by number.
+    pub fn pages(&self, page: u64) -> Option<BTreeSet<u64>> {
+        Some(
+            (self
+                .paged_ranges()?
+                .flat_map(|it| it.start / page..it.end.div_ceil(page)))
+            .collect(),
+        )
+    }
+
+    /// What its budget is charged.
+    pub fn charge(&self, page: u64) -> u64 {
+        let rounded = self.resident_len().next_multiple_of(256);
+        let may_share = matches!(self.memory, Memory::Spillable(..)) && self.align < page;
+        let pages = self
+            .pages(page)
+            .filter(|_| !may_share || rounded >= 8 * page);
+        pages.map_or(rounded, |pages| pages.len() as u64 * page)
     }
 
     /// Gives `work` a part to read, if it is backed.
@@ -85,7 +118,20 @@ impl Item {
         let range = self.range(part);
         match &self.memory {
             Memory::Plain(buffer) => work(buffer.view(range)?),
-            Memory::Spillable(buffer, _) => work(buffer.pin(stream)?.view(range)?),
+            Memory::Spillable(buffer, _) => work(
+                buffer
+                    .pin(stream)
+                    .inspect_err(assert_not_locked_in)?
+                    .view(range)?,
+            ),
+            Memory::SpillableSparse(buffer) => {
+                let pin = buffer.pin(stream).inspect_err(assert_not_locked_in)?;
+                assert_eq!(
+                    pin.view(range.clone()).is_err(),
+                    self.parts[part] == Part::Unbacked
+                );
+                pin.view(range).map_or(Ok(()), work)
+            }
             Memory::Sparse(buffer) if self.parts[part] == Part::Unbacked => {
                 assert!(matches!(buffer.view(range), Err(Error::NotBacked { .. })));
                 Ok(())
@@ -112,7 +158,8 @@ impl Item {
                 };
             }
             Memory::Spillable(buffer, _) => work(buffer.pin_mut(stream)?.view_mut(range)?),
-            Memory::Sparse(_) if self.parts[part] == Part::Unbacked => return Ok(()),
+            _ if self.parts[part] == Part::Unbacked => return Ok(()),
+            Memory::SpillableSparse(buffer) => work(buffer.pin_mut(stream)?.view_mut(range)?),
             Memory::Sparse(buffer) => work(buffer.view_mut(range)?),
         }?;
         Ok(())

@@ -6,6 +6,7 @@
 //! - what is read is what was written;
 //! - the statistics and the budget say what the model does, and limits hold;
 //! - waiters are served in order, and as soon as they fit;
+//! - full tiers keep no buffer from being read;
 //! - an error is a shortage or the injected fault.
 //!
 //! At the end the whole capacity can be allocated, and nothing is left.
@@ -24,8 +25,11 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use stowmem::core::backend::Streams;
 use stowmem::host::SwapSpace;
+use stowmem::internal::settle;
 use stowmem::sim::{Call, Fault, Outstanding, Sim};
-use stowmem::{Budget, Device, Error, Graph, GraphPool, KIB, MIB, Reservation, Stream, Tier};
+use stowmem::{
+    Budget, Device, Error, Graph, GraphPool, KIB, MIB, Request, Reservation, Stream, Tier,
+};
 
 /// That of the largest device, which the sizes of requests are shares of.
 const CAPACITY: u64 = 8 * MIB;
@@ -179,11 +183,13 @@ impl World {
             .wait_only_when_full(tuning & 4 != 0)
             .poison(tuning >= 224);
         let lacking_tier = [None, Some(Tier::Host), Some(Tier::File), None][usize::from(tiers % 4)];
+        // Half the runs have tiers that are soon full.
+        let shrink = if tiers & 8 == 0 { 1 } else { 16 };
         if lacking_tier != Some(Tier::Host) {
-            device = device.spill_to_host(HOST_LIMIT);
+            device = device.spill_to_host(HOST_LIMIT / shrink);
         }
         if lacking_tier != Some(Tier::File) {
-            device = (device.spill_to_space(space.clone())).spill_file_limit(FILE_LIMIT);
+            device = (device.spill_to_space(space.clone())).spill_file_limit(FILE_LIMIT / shrink);
         }
         if tiers >= 192 {
             // This unwinds without the panic hook, which a fuzzer takes for a crash.
@@ -206,7 +212,7 @@ impl World {
             items: Vec::new(),
             next_id: 0,
             addresses: Vec::new(),
-            pool: GraphPool::new(&device).unwrap(),
+            pool: GraphPool::like(&device, Request::default().tag(actions::SLEEPERS)).unwrap(),
             graphs: Vec::new(),
             freed: Vec::new(),
             lost_a_handle: false,
@@ -267,7 +273,9 @@ impl World {
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| action(self, &step)));
         drop(step);
+        settle(&self.tenant);
         let struck = self.sim.clear_faults() | self.file_fault.clear();
+        settle(&self.tenant);
         self.lost_a_handle |= struck && destroyed != self.handles_destroyed();
         self.counts.add("faults", struck);
         self.steps += 1;
@@ -288,6 +296,7 @@ impl World {
         self.graphs.clear();
         self.waiters.clear();
         self.reservations.clear();
+        settle(&self.tenant);
         for range in self.addresses.drain(..) {
             // SAFETY: the address is out, and ours.
             unsafe { stream.free_raw(range.start, 0) }.unwrap();
@@ -301,6 +310,10 @@ impl World {
         let spilled = self.device.spill_stats();
         let mut counts = std::mem::take(&mut self.counts);
         counts.add("KiB spilled to the host", spilled.host.written_bytes / KIB);
+        counts.add(
+            "KiB borrowed for exchanges",
+            spilled.borrowed.written_bytes / KIB,
+        );
         counts.add("KiB spilled to the file", spilled.file.written_bytes / KIB);
 
         stream

@@ -72,10 +72,12 @@ impl World {
         if step.how < 8 && self.waiters.len() < 4 {
             let bytes = size(TENANT_LIMIT, step.a).max(TENANT_LIMIT / 4 * step.part as u64);
             let (mut future, bell) = (Box::pin(self.tenant.reserve_async(bytes)), Arc::default());
-            let may_pass =
-                self.tenant.waiters() == 0 && bytes <= TENANT_LIMIT - self.tenant.used_bytes();
+            let used = self.tenant.used_bytes();
+            let may_pass = self.tenant.waiters() == 0 && bytes <= TENANT_LIMIT - used;
             let outcome = Bell::poll(&bell, future.as_mut());
-            assert_eq!(outcome.is_ready(), may_pass);
+            // A worker may have evicted for it already.
+            let has_evicted = !may_pass && self.tenant.used_bytes() < used + bytes;
+            assert!(outcome.is_ready() == may_pass || has_evicted);
             self.counts.add("waits in line", !may_pass);
             match outcome {
                 Poll::Ready(granted) => self.reservations.push(granted.unwrap()),
@@ -112,6 +114,26 @@ impl World {
         step.stream.fill(&mut buffer, step.b)
     }
 
+    /// Takes bytes from the tenant's buffers, by a reservation or by a limit that is lowered for a moment.
+    pub(super) fn squeeze(&mut self, step: &Step) -> Outcome {
+        let (bytes, before) = (
+            size(TENANT_LIMIT, step.a),
+            self.device.spill_stats().device.buffers,
+        );
+        if step.how < 8 {
+            let reservation = self.tenant.reserve(bytes)?;
+            self.reservations.push(reservation);
+        } else if self.waiters.is_empty() {
+            let budget = [&self.tenant, self.device.held_budget()][step.part % 2];
+            let limit = budget.limit();
+            budget.set_limit(budget.used_bytes().saturating_sub(bytes));
+            budget.set_limit(limit);
+        }
+        let has_evicted = self.device.spill_stats().device.buffers < before;
+        self.counts.add("evictions for a budget", has_evicted);
+        Ok(())
+    }
+
     pub(super) fn alloc_async(&mut self, step: &Step) -> Outcome {
         let (tenant, stream) = (self.tenant.clone(), step.kept_stream(self));
         let mut future = Box::pin(stream.alloc_async(step.request(CAPACITY / 2, &tenant)));
@@ -120,6 +142,7 @@ impl World {
             if let Poll::Ready(outcome) = bell.poll(future.as_mut()) {
                 break Self::rethrow(outcome)?;
             }
+            stowmem::internal::settle(&tenant);
             // In this order, since a worker that evicts may be letting the others pass.
             let others = self.waiters.iter().filter(|it| !it.bell.has_rung()).count();
             let is_in_line = tenant.waiters() > others;

@@ -62,7 +62,8 @@ models! {
         "reuse behind a wait", "KiB spilled to the host", "KiB spilled to the file",
         "waits in line", "grants after a wait", "cancelled waits", "draws on a reservation",
         "allocations in line", "allocations on a worker", "cancelled allocations",
-        "moves on a worker", "pins on a worker",
+        "moves on a worker", "pins on a worker", "KiB borrowed for exchanges",
+        "evictions for a budget", "sleeps of a graph pool",
     ];
 }
 

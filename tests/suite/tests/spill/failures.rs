@@ -27,7 +27,7 @@ struct Scene {
 
 type Step = fn(&Scene) -> Result<(), Error>;
 
-const STEPS: [Step; 9] = [
+const STEPS: [Step; 10] = [
     |scene| scene.rig.stream.alloc(2 * scene.unit).map(drop),
     |scene| scene.buffers[0].pin(&scene.rig.stream).map(drop),
     |scene| scene.buffers[1].pin_mut(&scene.rig.stream).map(drop),
@@ -44,6 +44,11 @@ const STEPS: [Step; 9] = [
     |scene| {
         scene.buffers[3].move_to(Tier::File)?;
         scene.rig.device.wake("t")
+    },
+    |scene| {
+        scene.rig.device.trim(0)?;
+        // A full disk only ends a trim early.
+        (scene.buffers[2..].iter()).try_for_each(|it| it.move_to(Tier::File))
     },
 ];
 
@@ -111,6 +116,28 @@ fn any_backend_call_may_fail() {
             assert_eq!(space.held_bytes(), 0);
             struck
         });
+    }
+}
+
+#[test]
+fn any_backend_call_of_an_exchange_may_fail() {
+    for lasting in [false, true] {
+        let (mut call, mut struck) = (0, true);
+        while struck {
+            on_sim(small_sim(), |sim, builder| {
+                let rig = Rig::new(builder.limit(UNIT).spill_to_host(UNIT));
+                let buffers = [0, 1].map(|seed| rig.filled(UNIT, seed));
+                let fault = Fault::nth(call);
+                sim.inject(if lasting { fault.from_then_on() } else { fault });
+                let outcome = buffers[0].pin(&rig.stream).map(drop);
+                struck = sim.clear_faults();
+                assert!(struck || outcome.is_ok(), "{outcome:?}");
+                (0..4).for_each(|seed| rig.assert_holds(&buffers[seed % 2], seed as u64 % 2));
+                assert_eq!(rig.device.spill_stats().borrowed.stored_bytes, 0);
+            });
+            call += 1;
+        }
+        assert!(call > 5);
     }
 }
 

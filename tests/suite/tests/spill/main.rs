@@ -6,8 +6,13 @@
 mod rig;
 
 mod evicting;
+mod exchanging;
 mod failures;
 mod moving;
+mod pairs;
 mod pinning;
+mod placing;
+mod prefetching;
 mod sleeping;
+mod sparse;
 mod tenants;

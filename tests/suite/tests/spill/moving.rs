@@ -74,7 +74,7 @@ fn a_tier_that_was_not_given_is_named() {
 }
 
 /// Holds back each read until the result is dropped, and says when the first begins.
-fn stall_reads(space: &SwapSpace) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
+pub fn stall_reads(space: &SwapSpace) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
     let ((begin, begun), (gate, opened)) = (mpsc::channel(), mpsc::channel());
     let opened = Mutex::new(opened);
     space.intercept(move |call| {
