@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use stowmem_core::Error;
 
-/// Asking for the budget takes a system call, so an answer serves for this long.
+/// Asking for the budget takes a system call, so an answer serves allocations for this long.
 const BUDGET_LASTS: Duration = Duration::from_millis(10);
 
 /// What the backend's memory of every use has in common.
@@ -57,9 +57,9 @@ impl Allocator {
         self.max_allocations - lock(&self.counts).allocations
     }
 
-    /// The bytes that a type's heap could give now.
+    /// The bytes that a type's heap could give now. It asks afresh, since a heap may refuse on this answer.
     pub fn room(&self, memory_type: u32) -> u64 {
-        self.room_in(&mut lock(&self.counts), self.heap_of(memory_type), 0)
+        self.room_in(&mut lock(&self.counts), self.heap_of(memory_type), u64::MAX)
     }
 
     pub fn heap_of(&self, memory_type: u32) -> usize {

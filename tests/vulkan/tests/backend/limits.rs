@@ -11,9 +11,11 @@ use stowmem_vulkan_tests::{on_device, run};
 #[test]
 fn nothing_is_allocated_past_the_drivers_budget() {
     on_pretended_device(|rig| {
-        driver(|it| it.budget_bytes = Some(20 * MIB));
         let vulkan = rig.join(Vulkan::builder().pages(false));
-        assert_eq!(vulkan.available_bytes(), Some(20 * MIB));
+        for budget_bytes in [MIB, 20 * MIB] {
+            driver(|it| it.budget_bytes = Some(budget_bytes));
+            assert_eq!(vulkan.available_bytes(), Some(budget_bytes));
+        }
         let device = Device::new(vulkan).unwrap();
         let _first = device.default_stream().alloc(16 * MIB).unwrap();
         assert!(
