@@ -1,7 +1,7 @@
 #!/bin/bash
-# Every fuzz target, briefly and from a fixed seed.
+# Every fuzz target, briefly and from a fixed seed, under AddressSanitizer.
 set -euo pipefail
 command -v c++ >/dev/null || { apt-get update -qq && apt-get install -y -qq g++; }
 cargo fmt --manifest-path fuzz/Cargo.toml --check
 cargo clippy --quiet --manifest-path fuzz/Cargo.toml --target-dir target/fuzz -- -D warnings
-STOWMEM_FUZZ_RUNS=100 fuzz/run.sh 60
+STOWMEM_FUZZ_SANITIZER=address STOWMEM_FUZZ_RUNS=100 fuzz/run.sh 60

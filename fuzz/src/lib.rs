@@ -18,10 +18,11 @@ extern "C" fn report() {
     }
 }
 
-/// LeakSanitizer can't see glibc's list of destructors in a stream's thread that is just ending.
+/// LeakSanitizer can't see glibc's list of destructors in a stream's thread that is just ending,
+/// nor that thread's last error from C, which one of them is about to free.
 #[unsafe(no_mangle)]
 extern "C" fn __lsan_default_suppressions() -> *const std::ffi::c_char {
-    c"leak:__cxa_thread_atexit_impl".as_ptr()
+    c"leak:__cxa_thread_atexit_impl\nleak:status::set_last".as_ptr()
 }
 
 /// Writes the target's seeds into the directory `STOWMEM_FUZZ_SEEDS`, if that is set.

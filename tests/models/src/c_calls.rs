@@ -6,6 +6,7 @@
 
 mod conf;
 mod handles;
+mod plan;
 
 use crate::{Counts, Target, overlap, random_script, size, steps};
 use std::ffi::{CStr, c_char, c_void};
@@ -161,6 +162,7 @@ fn run(script: &[u8]) -> Counts {
         counts: conf::run(script),
     };
     world.counts.merge(&handles::run(script));
+    world.counts.merge(&plan::run(script));
     for &step in steps {
         world.step(step);
         world.compare();

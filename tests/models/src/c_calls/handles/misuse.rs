@@ -18,7 +18,9 @@ impl World {
             1 => self.out_of_bounds(stream, call, which),
             _ => self.with_a_bad_handle(stream, call, how, which),
         }?;
-        assert_eq!(figures_now(self), before);
+        if !self.may_be_moving {
+            assert_eq!(figures_now(self), before);
+        }
         self.counts.add("bad handles and ranges", true);
         Some(())
     }

@@ -70,6 +70,8 @@ struct World {
     weights_path: CString,
     caller: Box<Caller>,
     is_custom: bool,
+    /// Whether a wait has timed out, whose worker may still be evicting buffers for it.
+    may_be_moving: bool,
     objects: Vec<Object>,
     closed: Vec<Handle>,
     contents: Vec<Contents>,
@@ -141,6 +143,7 @@ pub(super) fn run(script: &[u8]) -> Counts {
         weights_path: c_path(&weights),
         caller,
         is_custom,
+        may_be_moving: false,
         objects: Vec::new(),
         closed: Vec::new(),
         contents: vec![Contents::default()],
@@ -235,6 +238,7 @@ impl World {
             status,
             &[&[OK, OUT_OF_MEMORY, OVER_LIMIT], lacks, others].concat(),
         );
+        self.may_be_moving |= status == TIMED_OUT;
         self.counts.add("backend faults", status == SYSTEM);
         status == OK
     }
