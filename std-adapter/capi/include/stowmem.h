@@ -107,6 +107,9 @@
 // In statistics alone: the weight files, apart from the scratch file.
 #define STOWMEM_TIER_WEIGHTS 4
 
+// In statistics alone: the process's own memory, which a pin borrows when every tier is full.
+#define STOWMEM_TIER_BORROWED 5
+
 // Drop the sleepers' contents, in place of keeping them in a lower tier.
 #define STOWMEM_SLEEP_DISCARD 1
 
@@ -596,7 +599,7 @@ typedef int (*stowmem_shortage_handler)(void *context, const struct stowmem_shor
 typedef struct stowmem_spillable_info {
   // Set this to `sizeof` the struct.
   size_t size;
-  // The address that every pin has, with `STOWMEM_REQUEST_KEEP_ADDRESS`; otherwise null.
+  // The address that every pin has, if it is sparse or has `STOWMEM_REQUEST_KEEP_ADDRESS`; otherwise null.
   void *kept_pointer;
   // Its length.
   uint64_t bytes;
@@ -620,6 +623,8 @@ typedef struct stowmem_tier_stats {
   uint64_t read_bytes;
   // How long callers have blocked on copies for which this was the slower tier.
   uint64_t stalled_nanoseconds;
+  // The memory or disk space that the tier takes, idle room included.
+  uint64_t held_bytes;
 } stowmem_tier_stats;
 
 // A device's figures at one moment. Held bytes are those handed out, cached, waiting
@@ -762,7 +767,8 @@ stowmem_status stowmem_budget_create(const char *name,
 // Gives up the handle. The budget lives on while anything is charged to it. Null is ignored.
 stowmem_status stowmem_budget_close(struct stowmem_budget *budget);
 
-// Changes the limit. One below the use only stops new charges.
+// Changes the limit. One below the use stops new charges, and blocks while devices give back
+// idle memory and evict spillable buffers.
 stowmem_status stowmem_budget_set_limit(const struct stowmem_budget *budget, uint64_t limit_bytes);
 
 // Reads the budget's figures.
@@ -837,6 +843,11 @@ stowmem_status stowmem_device_trim(const struct stowmem_device *device,
                                    uint64_t target_bytes,
                                    uint64_t *given_back_bytes);
 
+// As `stowmem_device_trim`, but it evicts nothing.
+stowmem_status stowmem_device_trim_idle(const struct stowmem_device *device,
+                                        uint64_t target_bytes,
+                                        uint64_t *given_back_bytes);
+
 // Makes an event for the device's streams to record. `kind` is a `STOWMEM_EVENT_` value.
 stowmem_status stowmem_event_create(const struct stowmem_device *device,
                                     uint32_t kind,
@@ -875,9 +886,10 @@ stowmem_status stowmem_stream_wait_stream(const struct stowmem_stream *stream,
 // Gives 1 if all work queued on the stream has ended, or else 0. It never blocks.
 stowmem_status stowmem_stream_is_idle(const struct stowmem_stream *stream, int *out);
 
-// Makes a pool that holds nothing yet. Its memory is charged to `budget`, which may be null.
+// Makes a pool that holds nothing yet. Its memory has the tag and the budget of `request`, which
+// may be null, and sleeps with that tag.
 stowmem_status stowmem_graph_pool_create(const struct stowmem_device *device,
-                                         const struct stowmem_budget *budget,
+                                         const struct stowmem_request *request,
                                          struct stowmem_graph_pool **out);
 
 // Gives up the handle. The pool lives on until its graphs are closed. Null is ignored.
@@ -1087,7 +1099,8 @@ stowmem_status stowmem_spillable_alloc(const struct stowmem_stream *stream,
                                        const struct stowmem_request *request,
                                        struct stowmem_spillable **out);
 
-// Closes a plain buffer, and makes its memory spillable where it is, with no copy.
+// Closes a plain or a sparse buffer, and makes its memory spillable where it is, with no copy. A
+// sparse one keeps its address and its backed ranges, and a pin for writing can back and release.
 stowmem_status stowmem_spillable_from_buffer(struct stowmem_buffer *buffer,
                                              struct stowmem_spillable **out);
 
@@ -1171,7 +1184,7 @@ stowmem_status stowmem_device_tier_budget(const struct stowmem_device *device,
                                           uint32_t tier,
                                           struct stowmem_budget **out);
 
-// Takes every spillable buffer with `tag` off the device, and gives its memory back to the
+// Takes every spillable buffer and graph pool with `tag` off the device, and gives its memory back to the
 // backend. Each must keep its address, and have no pin. `flags` is 0 or `STOWMEM_SLEEP_DISCARD`.
 // `slept_bytes` may be null.
 stowmem_status stowmem_device_sleep(const struct stowmem_device *device,
@@ -1179,7 +1192,7 @@ stowmem_status stowmem_device_sleep(const struct stowmem_device *device,
                                     uint32_t flags,
                                     uint64_t *slept_bytes);
 
-// Brings every spillable buffer with `tag` back to its address, all or none.
+// Brings all that has `tag` back to its address, all or none.
 stowmem_status stowmem_device_wake(const struct stowmem_device *device, const char *tag);
 
 // Reads the device's figures. It walks every block, so it is for reports.
@@ -1285,7 +1298,7 @@ stowmem_status stowmem_vulkan_with_queues(const struct stowmem_device *device,
                                           void *context);
 
 // Reserves `bytes` of a budget, waiting in line for up to `timeout_ms`. With a timeout of 0
-// it doesn't wait, and a refusal is `STOWMEM_OVER_LIMIT`; otherwise it is `STOWMEM_TIMED_OUT`.
+// it waits only for evictions, and a refusal is `STOWMEM_OVER_LIMIT`; otherwise it is `STOWMEM_TIMED_OUT`.
 stowmem_status stowmem_reservation_create(const struct stowmem_budget *budget,
                                           uint64_t bytes,
                                           uint64_t timeout_ms,
@@ -1294,7 +1307,7 @@ stowmem_status stowmem_reservation_create(const struct stowmem_budget *budget,
 // Gives the bytes back, but for those that live allocations have drawn. Null is ignored.
 stowmem_status stowmem_reservation_close(struct stowmem_reservation *reservation);
 
-// Grows or shrinks the reservation to `bytes`. It never waits.
+// Grows or shrinks the reservation to `bytes`. It never waits in line.
 stowmem_status stowmem_reservation_resize(const struct stowmem_reservation *reservation,
                                           uint64_t bytes);
 

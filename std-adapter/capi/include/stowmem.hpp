@@ -222,6 +222,8 @@ struct spillable : detail::owner<stowmem_spillable, stowmem_spillable_close> {
   spillable(const stowmem_stream* stream, const stowmem_weights* file, uint64_t offset, uint64_t bytes,
             const stowmem_request* request = nullptr)
       : owner(make(stowmem_spillable_from_weights, stream, file, offset, bytes, request)) {}
+  // Takes over a plain or a sparse buffer, unless it throws.
+  explicit spillable(buffer&& memory) : owner(make(stowmem_spillable_from_buffer, memory.get())) { memory.release(); }
 
   buffer pin(const stowmem_stream* stream, uint32_t flags = 0) const {
     return buffer(detail::get<stowmem_buffer*>(stowmem_spillable_pin, get(), stream, flags));
@@ -286,8 +288,8 @@ struct announced_capture : detail::owner<stowmem_capture, stowmem_capture_close>
 
 struct graph_pool : detail::owner<stowmem_graph_pool, stowmem_graph_pool_close> {
   using owner::owner;
-  explicit graph_pool(const stowmem_device* device, const stowmem_budget* budget = nullptr)
-      : owner(make(stowmem_graph_pool_create, device, budget)) {}
+  explicit graph_pool(const stowmem_device* device, const stowmem_request* request = nullptr)
+      : owner(make(stowmem_graph_pool_create, device, request)) {}
 
   // Captures what `work(const stream&)` queues. If that throws, the capture is dropped and this throws the same.
   template <class Work>

@@ -107,7 +107,8 @@ pub unsafe extern "C" fn stowmem_budget_close(budget: *mut stowmem_budget) -> st
     })
 }
 
-/// Changes the limit. One below the use only stops new charges.
+/// Changes the limit. One below the use stops new charges, and blocks while devices give back
+/// idle memory and evict spillable buffers.
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_budget_set_limit(
     budget: Option<&stowmem_budget>,

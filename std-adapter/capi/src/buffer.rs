@@ -8,7 +8,9 @@ use crate::process::{lock, process};
 use crate::status::{Failure, STOWMEM_PINNED, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use std::ffi::c_void;
-use stowmem::{Buffer, Piece, PinMut, PinRef, SparseBuffer, View, ViewMut};
+use stowmem::{
+    Buffer, Piece, PinMut, PinRef, SparseBuffer, SparsePinMut, SparsePinRef, View, ViewMut,
+};
 
 /// Device memory that is freed in stream order when it is closed. The calls that take one
 /// order conflicting work on different streams by themselves. A pin, a piece of a scratch
@@ -21,6 +23,8 @@ pub(crate) enum Memory {
     ReadPin(PinRef),
     WritePin(PinMut),
     Sparse(Box<SparseBuffer>),
+    SparseReadPin(SparsePinRef),
+    SparseWritePin(SparsePinMut),
 }
 
 /// Evaluates one expression on whichever memory a buffer is.
@@ -32,6 +36,8 @@ macro_rules! any_memory {
             Memory::ReadPin($memory) => $expression,
             Memory::WritePin($memory) => $expression,
             Memory::Sparse($memory) => $expression,
+            Memory::SparseReadPin($memory) => $expression,
+            Memory::SparseWritePin($memory) => $expression,
         }
     };
 }
@@ -86,6 +92,13 @@ pub(crate) fn not_plain() -> Failure {
     Failure::invalid("the call needs a plain buffer: not a pin, a scratch piece or a sparse one")
 }
 
+pub(crate) fn only_for_reading() -> Failure {
+    Failure::new(
+        STOWMEM_PINNED,
+        "the buffer is pinned for reading, and can't be written",
+    )
+}
+
 impl stowmem_buffer {
     pub(crate) fn len(&self) -> u64 {
         any_memory!(self, |memory| memory.len())
@@ -103,10 +116,8 @@ impl stowmem_buffer {
             Memory::Piece(memory) => memory.view_mut(range),
             Memory::WritePin(memory) => memory.view_mut(range),
             Memory::Sparse(memory) => memory.view_mut(range),
-            Memory::ReadPin(_) => {
-                let why = "the buffer is pinned for reading, and can't be written";
-                return Err(Failure::new(STOWMEM_PINNED, why));
-            }
+            Memory::SparseWritePin(memory) => memory.view_mut(range),
+            Memory::ReadPin(_) | Memory::SparseReadPin(_) => return Err(only_for_reading()),
         }?)
     }
 }
@@ -166,6 +177,8 @@ pub unsafe extern "C" fn stowmem_buffer_get_info(
             bytes: buffer.len(),
             backed_bytes: match &buffer.0 {
                 Memory::Sparse(sparse) => sparse.backed_bytes(),
+                Memory::SparseReadPin(pin) => pin.backed_bytes(),
+                Memory::SparseWritePin(pin) => pin.backed_bytes(),
                 _ => buffer.len(),
             },
         })

@@ -341,3 +341,15 @@ pub unsafe extern "C" fn stowmem_device_trim(
     // SAFETY: A3.
     guard(|| unsafe { give_if_wanted(given_back_bytes, trim) })
 }
+
+/// As `stowmem_device_trim`, but it evicts nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_device_trim_idle(
+    device: Option<&stowmem_device>,
+    target_bytes: u64,
+    given_back_bytes: *mut u64,
+) -> stowmem_status {
+    let trim = || Ok(device_of(device)?.trim_idle(target_bytes)?);
+    // SAFETY: A3.
+    guard(|| unsafe { give_if_wanted(given_back_bytes, trim) })
+}

@@ -2,25 +2,27 @@
 //! PyTorch's shim share their devices. None of it is stable, and C sees none of it.
 
 use crate::conf::Conf;
-use crate::process::lock;
 use crate::status::{Failure, STOWMEM_OUT_OF_MEMORY, stowmem_clear_error, stowmem_last_error};
 use std::ffi::CStr;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use stowmem::Device;
 
 /// The keys and values of `STOWMEM_CONF`.
 pub type Settings = Vec<(String, String)>;
 
-static PLUGIN_SETTINGS: Mutex<Option<Settings>> = Mutex::new(None);
+/// Stored with release, and loaded with acquire. A lock could be left held by a fork.
+static PLUGIN_SETTINGS: AtomicPtr<Settings> = AtomicPtr::new(std::ptr::null_mut());
 
 pub(crate) fn plugin_conf() -> Result<Conf, Failure> {
-    (lock(&PLUGIN_SETTINGS).as_deref()).map_or_else(Conf::from_environment, Conf::from_pairs)
+    // SAFETY: it is null, or a box that is never freed.
+    let settings = unsafe { PLUGIN_SETTINGS.load(Ordering::Acquire).as_ref() };
+    settings.map_or_else(Conf::from_environment, |pairs| Conf::from_pairs(pairs))
 }
 
 /// Gives the devices of `stowmem_malloc` that are yet to be opened these settings, in place of the environment's.
 pub fn configure_plugin(settings: Settings) -> Result<(), String> {
     Conf::from_pairs(&settings).map_err(Failure::into_message)?;
-    *lock(&PLUGIN_SETTINGS) = Some(settings);
+    PLUGIN_SETTINGS.store(Box::leak(Box::new(settings)), Ordering::Release);
     Ok(())
 }
 

@@ -1,10 +1,10 @@
 //! Graph pools, captures and launches.
 
 use crate::args::{array, give, required};
-use crate::budget::{optional_budget, stowmem_budget};
 use crate::buffer::stowmem_range;
 use crate::device::{device_of, stowmem_device};
 use crate::handle::{Kind, close, create, with, with_mut};
+use crate::memory::{request_of, stowmem_request};
 use crate::status::{Failure, STOWMEM_OK, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use crate::work::with_views;
@@ -39,19 +39,17 @@ impl Kind for stowmem_capture {
     const NAME: &str = "the capture";
 }
 
-/// Makes a pool that holds nothing yet. Its memory is charged to `budget`, which may be null.
+/// Makes a pool that holds nothing yet. Its memory has the tag and the budget of `request`, which
+/// may be null, and sleeps with that tag.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_graph_pool_create(
     device: Option<&stowmem_device>,
-    budget: Option<&stowmem_budget>,
+    request: *const stowmem_request,
     out: *mut *mut stowmem_graph_pool,
 ) -> stowmem_status {
     let make = || {
-        let device = device_of(device)?;
-        let pool = match optional_budget(budget)? {
-            Some(budget) => GraphPool::with_budget(device, budget),
-            None => GraphPool::new(device),
-        }?;
+        // SAFETY: A3.
+        let pool = GraphPool::like(device_of(device)?, unsafe { request_of(0, request) }?)?;
         Ok(stowmem_graph_pool {
             pool,
             capture_stream: Arc::default(),

@@ -1,12 +1,10 @@
 //! Buffers whose addresses are reserved once, and backed range by range.
 
-use crate::buffer::{Memory, stowmem_buffer, stowmem_range};
+use crate::buffer::{Memory, only_for_reading, stowmem_buffer, stowmem_range};
 use crate::handle::{create, with_mut};
 use crate::memory::{request_of, stowmem_request};
 use crate::status::{Failure, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
-use std::ops::Range;
-use stowmem::{Error, SparseBuffer, Stream};
 
 /// Reserves addresses for `bytes`, and backs none of them. Backing comes and goes `chunk_bytes`
 /// at a time, rounded up to pages, and the request applies each time. It needs a backend with pages.
@@ -28,18 +26,24 @@ pub unsafe extern "C" fn stowmem_sparse_alloc(
     }
 }
 
-fn change(
-    stream: Option<&stowmem_stream>,
-    range: stowmem_range,
-    call: fn(&mut SparseBuffer, &Stream, Range<u64>) -> Result<(), Error>,
-) -> stowmem_status {
+#[derive(Clone, Copy)]
+enum Change {
+    Back,
+    Release,
+}
+
+fn apply(change: Change, stream: Option<&stowmem_stream>, range: stowmem_range) -> stowmem_status {
     guard(|| {
         with_mut(range.buffer, |buffer| {
-            let Memory::Sparse(sparse) = &mut buffer.0 else {
-                return Err(Failure::invalid("the buffer is not sparse"));
-            };
-            let offsets = range.within(sparse.len());
-            Ok(call(sparse, stream_of(stream)?, offsets)?)
+            let (stream, offsets) = (stream_of(stream)?, range.within(buffer.len()));
+            Ok(match (&mut buffer.0, change) {
+                (Memory::Sparse(sparse), Change::Back) => sparse.back(stream, offsets),
+                (Memory::Sparse(sparse), Change::Release) => sparse.release(stream, offsets),
+                (Memory::SparseWritePin(pin), Change::Back) => pin.back(stream, offsets),
+                (Memory::SparseWritePin(pin), Change::Release) => pin.release(stream, offsets),
+                (Memory::SparseReadPin(_), _) => return Err(only_for_reading()),
+                _ => return Err(Failure::invalid("the buffer is not sparse")),
+            }?)
         })
     })
 }
@@ -51,7 +55,7 @@ pub extern "C" fn stowmem_sparse_back(
     stream: Option<&stowmem_stream>,
     range: stowmem_range,
 ) -> stowmem_status {
-    change(stream, range, SparseBuffer::back)
+    apply(Change::Back, stream, range)
 }
 
 /// Takes the backing from a range, after the work queued so far on `stream` and on the others
@@ -61,5 +65,5 @@ pub extern "C" fn stowmem_sparse_release(
     stream: Option<&stowmem_stream>,
     range: stowmem_range,
 ) -> stowmem_status {
-    change(stream, range, SparseBuffer::release)
+    apply(Change::Release, stream, range)
 }

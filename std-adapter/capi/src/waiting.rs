@@ -36,7 +36,7 @@ fn already_attached() -> Failure {
 }
 
 /// Reserves `bytes` of a budget, waiting in line for up to `timeout_ms`. With a timeout of 0
-/// it doesn't wait, and a refusal is `STOWMEM_OVER_LIMIT`; otherwise it is `STOWMEM_TIMED_OUT`.
+/// it waits only for evictions, and a refusal is `STOWMEM_OVER_LIMIT`; otherwise it is `STOWMEM_TIMED_OUT`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_reservation_create(
     budget: Option<&stowmem_budget>,
@@ -63,7 +63,7 @@ pub extern "C" fn stowmem_reservation_close(
     close(reservation)
 }
 
-/// Grows or shrinks the reservation to `bytes`. It never waits.
+/// Grows or shrinks the reservation to `bytes`. It never waits in line.
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_reservation_resize(
     reservation: *const stowmem_reservation,

@@ -36,7 +36,20 @@ static void owners_free_what_they_hold(const stowmem::device& device) {
   other.wait(event);
   EXPECT(byte_at(other, weights.pin(other), MIB - 1) == 3);
 
-  stowmem::graph_pool pool(device);
+  void* address = second.data();
+  stowmem::spillable growing(std::move(second));
+  EXPECT(!second && growing.info().kept_pointer == address);
+  EXPECT_THROW(stowmem::error, "for reading", growing.pin(stream).back(stream, 0, 1));
+  EXPECT_THROW(stowmem::error, "pinned alone", stowmem::pin_set(stream, {cache, growing}, 0));
+  growing.pin_mut(stream).back(stream, 512 * MIB, MIB);
+  OK(stowmem_device_trim_idle(device, 0, nullptr));
+  EXPECT(growing.info().tier == STOWMEM_TIER_DEVICE);
+  device.trim();
+  EXPECT(growing.info().tier == STOWMEM_TIER_HOST && device.tier_stats(STOWMEM_TIER_HOST).held_bytes >= 2 * MIB);
+  second = growing.pin(other);
+  EXPECT(second.data() == address && second.info().backed_bytes == 2 * MIB && byte_at(other, second, MIB - 1) == 3);
+
+  stowmem::graph_pool pool(device, stowmem::request().tag("decoder"));
   stowmem::buffer output = stowmem::scratch(device, MIB).alloc(stream, 100);
   EXPECT_THROW(std::logic_error, "mine", pool.capture([](const stowmem::stream&) { throw std::logic_error("mine"); }));
   stowmem::graph graph = pool.capture([&](const stowmem::stream& capturing) {
@@ -44,6 +57,7 @@ static void owners_free_what_they_hold(const stowmem::device& device) {
     capturing.fill(temporary, 9);
     capturing.copy(output, temporary);
   });
+  EXPECT(device.sleep("decoder") > 0);
   graph.launch(stream, {}, {output});
   EXPECT(byte_at(other, output, 99) == 9);
 }

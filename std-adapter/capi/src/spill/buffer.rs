@@ -2,17 +2,33 @@
 
 use super::tiers::number_of;
 use crate::args::{Growable, give, path_of, required, write};
-use crate::buffer::{Memory, STOWMEM_REST, not_plain, stowmem_buffer};
+use crate::buffer::{Memory, STOWMEM_REST, stowmem_buffer};
 use crate::handle::{Kind, close, create, replace, with};
 use crate::memory::{STOWMEM_REQUEST_ZEROED, flags_of, request_of, stowmem_request};
 use crate::status::{Failure, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use std::ffi::{c_char, c_void};
 use stowmem::host::{SwapError, SwapErrorKind, WeightFile};
-use stowmem::{Error, Spillable};
+use stowmem::{Error, Spillable, SpillableSparse};
 
 /// A buffer that may leave the device while it is not pinned.
-pub struct stowmem_spillable(pub(super) Spillable);
+pub struct stowmem_spillable(pub(super) Shape);
+
+pub(super) enum Shape {
+    Whole(Spillable),
+    Sparse(SpillableSparse),
+}
+
+/// Evaluates one expression on a spillable buffer of either shape.
+macro_rules! either_shape {
+    ($handle:expr, |$spillable:ident| $expression:expr) => {
+        match &$handle.0 {
+            Shape::Whole($spillable) => $expression,
+            Shape::Sparse($spillable) => $expression,
+        }
+    };
+}
+pub(super) use either_shape;
 
 impl Kind for stowmem_spillable {
     const NAME: &str = "the spillable buffer";
@@ -31,7 +47,7 @@ impl Kind for stowmem_weights {
 pub struct stowmem_spillable_info {
     /// Set this to `sizeof` the struct.
     pub size: usize,
-    /// The address that every pin has, with `STOWMEM_REQUEST_KEEP_ADDRESS`; otherwise null.
+    /// The address that every pin has, if it is sparse or has `STOWMEM_REQUEST_KEEP_ADDRESS`; otherwise null.
     pub kept_pointer: *mut c_void,
     /// Its length.
     pub bytes: u64,
@@ -70,26 +86,34 @@ pub unsafe extern "C" fn stowmem_spillable_alloc(
                 0 => stream.alloc_spillable(wanted),
                 _ => stream.spillable_zeros(wanted),
             };
-            Ok(stowmem_spillable(spillable?))
+            Ok(stowmem_spillable(Shape::Whole(spillable?)))
         })
     }
 }
 
-/// Closes a plain buffer, and makes its memory spillable where it is, with no copy.
+/// Closes a plain or a sparse buffer, and makes its memory spillable where it is, with no copy. A
+/// sparse one keeps its address and its backed ranges, and a pin for writing can back and release.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_spillable_from_buffer(
     buffer: *mut stowmem_buffer,
     out: *mut *mut stowmem_spillable,
 ) -> stowmem_status {
-    let convert = |buffer: stowmem_buffer| match buffer.0 {
-        Memory::Plain(buffer) => match buffer.into_spillable() {
-            Ok(spillable) => (None, Ok(stowmem_spillable(spillable))),
-            Err(rejected) => (
-                Some(stowmem_buffer(Memory::Plain(rejected.value))),
-                Err(rejected.error.into()),
+    let convert = |stowmem_buffer(memory)| {
+        let (memory, error) = match memory {
+            Memory::Plain(buffer) => match buffer.into_spillable() {
+                Ok(whole) => return (None, Ok(stowmem_spillable(Shape::Whole(whole)))),
+                Err(rejected) => (Memory::Plain(rejected.value), rejected.error),
+            },
+            Memory::Sparse(buffer) => match buffer.into_spillable() {
+                Ok(sparse) => return (None, Ok(stowmem_spillable(Shape::Sparse(sparse)))),
+                Err(rejected) => (Memory::Sparse(rejected.value.into()), rejected.error),
+            },
+            _ => (
+                memory,
+                Error::InvalidArgument("a pin or a scratch piece can't be made spillable"),
             ),
-        },
-        _ => (Some(buffer), Err(not_plain())),
+        };
+        (Some(stowmem_buffer(memory)), Err(error.into()))
     };
     // SAFETY: A3.
     unsafe { create(out, || replace(buffer, convert)) }
@@ -119,7 +143,7 @@ pub unsafe extern "C" fn stowmem_spillable_from_weights(
         create(out, || {
             let (stream, like) = (stream_of(stream)?, request_of(0, request)?);
             let spillable = stream.spillable_from(with(weights, slice)?, like)?;
-            Ok(stowmem_spillable(spillable))
+            Ok(stowmem_spillable(Shape::Whole(spillable)))
         })
     }
 }
@@ -136,12 +160,16 @@ pub unsafe extern "C" fn stowmem_spillable_get_info(
     spillable: *const stowmem_spillable,
     out: *mut stowmem_spillable_info,
 ) -> stowmem_status {
-    let describe = |stowmem_spillable(spillable): &stowmem_spillable| {
+    let describe = |handle: &stowmem_spillable| {
+        let kept_address = match &handle.0 {
+            Shape::Whole(whole) => whole.kept_address().unwrap_or(0),
+            Shape::Sparse(sparse) => sparse.address(),
+        };
         Ok(stowmem_spillable_info {
             size: 0,
-            kept_pointer: spillable.kept_address().unwrap_or(0) as *mut c_void,
-            bytes: spillable.len(),
-            tier: number_of(spillable.tier()).into(),
+            kept_pointer: kept_address as *mut c_void,
+            bytes: either_shape!(handle, |it| it.len()),
+            tier: number_of(either_shape!(handle, |it| it.tier())).into(),
         })
     };
     // SAFETY: A3.

@@ -1,13 +1,13 @@
 //! Moving spillable buffers ahead of need, and steering their eviction.
 
-use super::buffer::stowmem_spillable;
+use super::buffer::{Shape, either_shape, stowmem_spillable};
 use super::tiers::tier_of;
 use crate::args::give;
 use crate::handle::{Kind, close, open, with, with_mut};
 use crate::status::{Failure, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use crate::waiting::wait_for;
-use stowmem::{Error, Eviction, Pending, Spillable};
+use stowmem::{Error, Eviction, Pending};
 
 /// Evict it by when it is expected to be pinned next: the default.
 pub const STOWMEM_EVICT_NORMAL: u32 = 0;
@@ -31,11 +31,11 @@ impl Kind for stowmem_pending {
 unsafe fn start(
     spillable: *const stowmem_spillable,
     out: *mut *mut stowmem_pending,
-    begin: impl FnOnce(&Spillable) -> Result<Pending, Failure>,
+    begin: impl FnOnce(&stowmem_spillable) -> Result<Pending, Failure>,
 ) -> stowmem_status {
     let started = || {
         let mut pending = stowmem_pending {
-            work: with(spillable, |spillable| begin(&spillable.0))?,
+            work: with(spillable, begin)?,
             outcome: None,
         };
         // What is refused at once is this call's failure, for callers who don't wait.
@@ -66,7 +66,9 @@ pub unsafe extern "C" fn stowmem_spillable_prefetch(
     stream: Option<&stowmem_stream>,
     pending: *mut *mut stowmem_pending,
 ) -> stowmem_status {
-    let begin = |spillable: &Spillable| Ok(spillable.prefetch(stream_of(stream)?));
+    let begin = |handle: &stowmem_spillable| {
+        Ok(either_shape!(handle, |it| it.prefetch(stream_of(stream)?)))
+    };
     // SAFETY: A3.
     unsafe { start(spillable, pending, begin) }
 }
@@ -77,7 +79,11 @@ pub extern "C" fn stowmem_spillable_move_to(
     spillable: *const stowmem_spillable,
     tier: u32,
 ) -> stowmem_status {
-    guard(|| with(spillable, |it| Ok(it.0.move_to(tier_of(tier)?)?)))
+    guard(|| {
+        with(spillable, |handle| {
+            Ok(either_shape!(handle, |it| it.move_to(tier_of(tier)?))?)
+        })
+    })
 }
 
 /// As `stowmem_spillable_move_to`, on a worker thread. `pending` may be null.
@@ -87,7 +93,9 @@ pub unsafe extern "C" fn stowmem_spillable_start_move_to(
     tier: u32,
     pending: *mut *mut stowmem_pending,
 ) -> stowmem_status {
-    let begin = |spillable: &Spillable| Ok(spillable.start_move_to(tier_of(tier)?));
+    let begin = |handle: &stowmem_spillable| {
+        Ok(either_shape!(handle, |it| it.start_move_to(tier_of(tier)?)))
+    };
     // SAFETY: A3.
     unsafe { start(spillable, pending, begin) }
 }
@@ -95,7 +103,11 @@ pub unsafe extern "C" fn stowmem_spillable_start_move_to(
 /// Frees every copy with no write. The buffer then reads as zeros, or as its weight file.
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_spillable_discard(spillable: *const stowmem_spillable) -> stowmem_status {
-    guard(|| with(spillable, |spillable| Ok(spillable.0.discard()?)))
+    guard(|| {
+        with(spillable, |handle| {
+            Ok(either_shape!(handle, |it| it.discard())?)
+        })
+    })
 }
 
 /// Says how readily the buffer is to be evicted, with a `STOWMEM_EVICT_` value.
@@ -105,13 +117,14 @@ pub extern "C" fn stowmem_spillable_hint(
     eviction: u32,
 ) -> stowmem_status {
     guard(|| {
-        with(spillable, |spillable| {
-            spillable.0.hint(match eviction {
+        with(spillable, |handle| {
+            let eviction = match eviction {
                 STOWMEM_EVICT_NORMAL => Eviction::Normal,
                 STOWMEM_EVICT_FIRST => Eviction::First,
                 STOWMEM_EVICT_LAST => Eviction::Last,
                 _ => return Err(Failure::invalid(format!("unknown hint {eviction}"))),
-            });
+            };
+            either_shape!(handle, |it| it.hint(eviction));
             Ok(())
         })
     })

@@ -1,10 +1,10 @@
 //! Keeping spillable buffers on the device.
 
-use super::buffer::stowmem_spillable;
+use super::buffer::{Shape, stowmem_spillable};
 use crate::args::{array, array_mut, known_flags};
 use crate::buffer::{Memory, stowmem_buffer};
 use crate::handle::{create, open, with};
-use crate::status::{Failure, guard, stowmem_status};
+use crate::status::{Failure, STOWMEM_UNSUPPORTED, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use stowmem::PinSet;
 
@@ -12,6 +12,13 @@ use stowmem::PinSet;
 pub const STOWMEM_PIN_WRITE: u32 = 1;
 /// Fail with `STOWMEM_WOULD_BLOCK` in place of waiting for a stream or a disk.
 pub const STOWMEM_PIN_NEVER_BLOCK: u32 = 2;
+
+fn not_for_sparse() -> Failure {
+    Failure::new(
+        STOWMEM_UNSUPPORTED,
+        "a sparse buffer is pinned alone, and by a call that may block",
+    )
+}
 
 /// Keeps the buffer on the device for work on `stream`, until the pin is closed, which it can be
 /// as soon as that work is queued. If the buffer is away, this blocks until it is back, and
@@ -23,15 +30,18 @@ pub unsafe extern "C" fn stowmem_spillable_pin(
     flags: u32,
     out: *mut *mut stowmem_buffer,
 ) -> stowmem_status {
-    let pin = |stowmem_spillable(spillable): &stowmem_spillable| {
+    let pin = |stowmem_spillable(shape): &stowmem_spillable| {
         let known = STOWMEM_PIN_WRITE | STOWMEM_PIN_NEVER_BLOCK;
         known_flags(flags.into(), known.into())?;
         let (stream, has) = (stream_of(stream)?, |flag| flags & flag != 0);
-        let memory = match (has(STOWMEM_PIN_WRITE), has(STOWMEM_PIN_NEVER_BLOCK)) {
-            (false, false) => Memory::ReadPin(spillable.pin(stream)?),
-            (false, true) => Memory::ReadPin(spillable.try_pin(stream)?),
-            (true, false) => Memory::WritePin(spillable.pin_mut(stream)?),
-            (true, true) => Memory::WritePin(spillable.try_pin_mut(stream)?),
+        let memory = match (shape, has(STOWMEM_PIN_WRITE), has(STOWMEM_PIN_NEVER_BLOCK)) {
+            (Shape::Whole(it), false, false) => Memory::ReadPin(it.pin(stream)?),
+            (Shape::Whole(it), false, true) => Memory::ReadPin(it.try_pin(stream)?),
+            (Shape::Whole(it), true, false) => Memory::WritePin(it.pin_mut(stream)?),
+            (Shape::Whole(it), true, true) => Memory::WritePin(it.try_pin_mut(stream)?),
+            (Shape::Sparse(it), false, false) => Memory::SparseReadPin(it.pin(stream)?),
+            (Shape::Sparse(it), true, false) => Memory::SparseWritePin(it.pin_mut(stream)?),
+            (Shape::Sparse(_), _, true) => return Err(not_for_sparse()),
         };
         Ok(stowmem_buffer(memory))
     };
@@ -61,9 +71,10 @@ pub unsafe extern "C" fn stowmem_spillable_pin_set(
         }
         let mut set = PinSet::new();
         for (index, &spillable) in spillables.iter().enumerate() {
-            set = with(spillable, |spillable| match index < write_count {
-                true => Ok(set.write(&spillable.0)),
-                false => Ok(set.read(&spillable.0)),
+            set = with(spillable, |spillable| match &spillable.0 {
+                Shape::Whole(whole) if index < write_count => Ok(set.write(whole)),
+                Shape::Whole(whole) => Ok(set.read(whole)),
+                Shape::Sparse(_) => Err(not_for_sparse()),
             })?;
         }
         let pins = match known_flags(flags.into(), STOWMEM_PIN_NEVER_BLOCK.into())? {

@@ -17,6 +17,8 @@ pub const STOWMEM_TIER_HOST: u32 = 2;
 pub const STOWMEM_TIER_FILE: u32 = 3;
 /// In statistics alone: the weight files, apart from the scratch file.
 pub const STOWMEM_TIER_WEIGHTS: u32 = 4;
+/// In statistics alone: the process's own memory, which a pin borrows when every tier is full.
+pub const STOWMEM_TIER_BORROWED: u32 = 5;
 
 /// Drop the sleepers' contents, in place of keeping them in a lower tier.
 pub const STOWMEM_SLEEP_DISCARD: u32 = 1;
@@ -39,6 +41,8 @@ pub struct stowmem_tier_stats {
     pub read_bytes: u64,
     /// How long callers have blocked on copies for which this was the slower tier.
     pub stalled_nanoseconds: u64,
+    /// The memory or disk space that the tier takes, idle room included.
+    pub held_bytes: u64,
 }
 
 // SAFETY: it is all 64-bit numbers, after its size.
@@ -78,6 +82,7 @@ pub unsafe extern "C" fn stowmem_device_get_tier_stats(
             STOWMEM_TIER_HOST => all.host,
             STOWMEM_TIER_FILE => all.file,
             STOWMEM_TIER_WEIGHTS => all.weights,
+            STOWMEM_TIER_BORROWED => all.borrowed,
             _ => return Err(Failure::invalid(format!("tier {tier} has no figures"))),
         };
         let stats = stowmem_tier_stats {
@@ -88,6 +93,7 @@ pub unsafe extern "C" fn stowmem_device_get_tier_stats(
             written_bytes: stats.written_bytes,
             read_bytes: stats.read_bytes,
             stalled_nanoseconds: stats.stalled.as_nanos() as u64,
+            held_bytes: stats.held_bytes,
         };
         // SAFETY: A3.
         unsafe { write(out, &stats) }
@@ -116,7 +122,7 @@ pub unsafe extern "C" fn stowmem_device_tier_budget(
     guard(|| unsafe { give_handle(out, find) })
 }
 
-/// Takes every spillable buffer with `tag` off the device, and gives its memory back to the
+/// Takes every spillable buffer and graph pool with `tag` off the device, and gives its memory back to the
 /// backend. Each must keep its address, and have no pin. `flags` is 0 or `STOWMEM_SLEEP_DISCARD`.
 /// `slept_bytes` may be null.
 #[unsafe(no_mangle)]
@@ -138,7 +144,7 @@ pub unsafe extern "C" fn stowmem_device_sleep(
     })
 }
 
-/// Brings every spillable buffer with `tag` back to its address, all or none.
+/// Brings all that has `tag` back to its address, all or none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_wake(
     device: Option<&stowmem_device>,

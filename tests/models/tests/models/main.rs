@@ -46,7 +46,7 @@ models! {
         "allocations", "exhaustion", "misuse", "stowmem_malloc", "settings that open a device",
         "pins", "sleeps", "launches", "contents checked", "bad handles and ranges",
         "calls from a callback", "backend faults", "questions", "announced captures",
-        "reallocations that moved", "plans",
+        "reallocations that moved", "spillable sparse buffers", "plans",
     ];
     logs_give_an_error_or_a_sound_trace: RMM_LOG, 500, ["events"];
     snapshots_give_an_error_or_a_sound_trace: SNAPSHOT, 500, ["events"];

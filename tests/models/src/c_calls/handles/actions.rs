@@ -58,6 +58,7 @@ impl World {
                 })
             }
             1 => {
+                self.contents[memory].is_sparse = true;
                 self.contents[memory].is_unbacked = true;
                 self.make(Kind::Sparse, memory, &[], |out| unsafe {
                     stowmem_sparse_alloc(stream, len, how.into(), null(), out)
@@ -144,9 +145,17 @@ impl World {
             .iter()
             .any(|it| self.has(Kind::WritePin, it.memory))
             || writes && (self.is_pinned(set[0]) || count == 2 && handles[0] == handles[1]);
+        let has_sparse = set[..count]
+            .iter()
+            .any(|it| self.contents[it.memory].is_sparse);
         let refusals = [
             if conflicts { PINNED } else { OK },
             if flags >= 2 { WOULD_BLOCK } else { OK },
+            if has_sparse && (flags >= 2 || count == 2) {
+                UNSUPPORTED
+            } else {
+                OK
+            },
         ];
         if !self.served(status, &refusals) {
             assert_eq!(pins, [null_mut(); 2]);
@@ -215,7 +224,8 @@ impl World {
             0 => {
                 expect(unsafe { stowmem_spillable_discard(handle) }, &refusals[..1]);
                 let contents = &mut self.contents[spillable.memory];
-                return (!is_pinned).then(|| contents.byte = Some(contents.first_byte));
+                return (!is_pinned && !contents.is_unbacked)
+                    .then(|| contents.byte = Some(contents.first_byte));
             }
             1 => {
                 expect(unsafe { stowmem_spillable_hint(handle, number) }, &[OK]);
@@ -256,7 +266,9 @@ impl World {
     }
 
     fn back_or_release(&mut self, stream: Handle, which: u8, how: u8) -> Option<()> {
-        let sparse = self.pick(&[Kind::Sparse], which)?;
+        let sparse = self
+            .pick(&[Kind::Sparse, Kind::WritePin], which)
+            .filter(|it| self.contents[it.memory].is_sparse)?;
         let (all, releases) = (Range(sparse.handle, 0, REST), how.is_multiple_of(4));
         if releases {
             expect(unsafe { stowmem_sparse_release(stream, all) }, &[OK]);
@@ -296,11 +308,14 @@ impl World {
             0 => unsafe { stowmem_spillable_from_buffer(buffer.handle, &mut spillable) },
             _ => unsafe { stowmem_buffer_into_pointer(buffer.handle, &mut address) },
         };
-        if buffer.kind != Kind::Plain {
+        let is_sparse_to_spill = buffer.kind == Kind::Sparse && how.is_multiple_of(2);
+        if buffer.kind != Kind::Plain && !is_sparse_to_spill {
             expect(status, &[INVALID_ARGUMENT]);
             return None;
         }
         expect(status, &[OK]);
+        self.counts
+            .add("spillable sparse buffers", is_sparse_to_spill);
         self.forget(buffer);
         if !spillable.is_null() {
             self.keep(spillable, Kind::Spillable, buffer.memory);
@@ -356,7 +371,7 @@ impl World {
     fn graph_pool(&mut self) -> Option<Handle> {
         let device = self.device;
         self.source(Kind::GraphPool, |out| unsafe {
-            stowmem_graph_pool_create(device, null_mut(), out)
+            stowmem_graph_pool_create(device, [32, 0, 0, c"sleeper".as_ptr() as u64].as_ptr(), out)
         })
     }
 
@@ -401,16 +416,17 @@ impl World {
                     writes.len(),
                 )
             };
-            expect(
-                status,
-                &[if target.is_some() {
-                    OK
-                } else {
-                    INVALID_ARGUMENT
-                }],
-            );
-            self.counts.add("launches", target.is_some());
-            return target.map(|_| self.contents[graph.memory].byte = Some(graph.byte));
+            // A pool that is asleep needs room to wake.
+            let refusal = if target.is_some() {
+                OK
+            } else {
+                INVALID_ARGUMENT
+            };
+            self.served(status, &[refusal]).then_some(())?;
+            assert!(target.is_some());
+            self.counts.add("launches", true);
+            self.contents[graph.memory].byte = Some(graph.byte);
+            return Some(());
         }
         let (target, pool) = (self.pick(&[Kind::Plain], which)?, self.graph_pool()?);
         let (len, status) = (

@@ -65,7 +65,7 @@ unsafe extern "C" {
     pub fn stowmem_reservation_resize(reservation: Handle, bytes: u64) -> i32;
     pub fn stowmem_reservation_attach(reservation: Handle, stream: Handle, overdraft: u64) -> i32;
     pub fn stowmem_reservation_close(reservation: Handle) -> i32;
-    pub fn stowmem_graph_pool_create(device: Handle, budget: Handle, out: Out) -> i32;
+    pub fn stowmem_graph_pool_create(device: Handle, request: Words, out: Out) -> i32;
     pub fn stowmem_graph_pool_close(pool: Handle) -> i32;
     pub fn stowmem_graph_capture(pool: Handle, work: Work, context: &mut Capture, out: Out) -> i32;
     pub fn stowmem_graph_launch(graph: Handle, stream: Handle, reads: *const Range, read_count: usize, writes: *const Range, write_count: usize) -> i32;
@@ -89,6 +89,7 @@ unsafe extern "C" {
     pub fn stowmem_stream_wait_stream(stream: Handle, other: Handle) -> i32;
     pub fn stowmem_stream_is_idle(stream: Handle, out: &mut i32) -> i32;
     pub fn stowmem_stream_adopt(device: Handle, raw: Handle, out: Out) -> i32;
+    pub fn stowmem_device_trim_idle(device: Handle, target: u64, out: *mut u64) -> i32;
     pub fn stowmem_device_reset_peaks(device: Handle) -> i32;
     pub fn stowmem_device_set_limit(device: Handle, limit: u64) -> i32;
     pub fn stowmem_device_synchronize(device: Handle) -> i32;

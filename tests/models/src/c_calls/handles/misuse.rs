@@ -81,7 +81,12 @@ impl World {
                 (Spillable, 1) => stowmem_spillable_prefetch(bad, stream, &mut out),
                 (Spillable, 2) => stowmem_spillable_discard(bad),
                 (Spillable, _) => {
-                    let set = [self.pick(&[Spillable], which)?.handle, bad];
+                    let good = self.pick(&[Spillable], which);
+                    let set = [
+                        good.filter(|it| !self.contents[it.memory].is_sparse)?
+                            .handle,
+                        bad,
+                    ];
                     stowmem_spillable_pin_set(set.as_ptr(), 2, 1, stream, 0, [out; 2].as_mut_ptr())
                 }
                 (Weights, 0) => stowmem_weights_get_size(bad, &mut 0),

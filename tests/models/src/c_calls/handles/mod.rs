@@ -58,6 +58,7 @@ struct Contents {
     byte: Option<u8>,
     /// What a spillable buffer holds once it is discarded.
     first_byte: u8,
+    is_sparse: bool,
     is_unbacked: bool,
 }
 

@@ -79,6 +79,10 @@ impl World {
         let (device, capacity) = (self.device, u64::from(capacity % 3));
         let mut tags = vec![[80u64; 10]; capacity as usize];
         unsafe {
+            expect(
+                stowmem_device_trim_idle(device, capacity * MIB, null_mut()),
+                &[OK],
+            );
             expect(stowmem_device_reset_peaks(device), &[OK]);
             expect(stowmem_device_set_limit(device, LIMIT / 2), &[OK]);
             expect(stowmem_device_check_recording(device), &[OK]);
