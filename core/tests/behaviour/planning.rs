@@ -156,6 +156,21 @@ fn the_most_used_buffers_get_the_first_bank_that_they_allow() {
 }
 
 #[test]
+fn banks_are_filled_by_use_before_any_step() {
+    // At each moment the smaller of two is used more, and the first bank holds only one.
+    let pair = |at| {
+        [
+            Buffer::new(64, at..at + 1),
+            Buffer::new(48, at..at + 1).uses(9),
+        ]
+    };
+    let buffers: Vec<_> = (0..1000).flat_map(pair).collect();
+    let plan = checked(Planner::new().steps(0), &buffers, &[64, 1 << 30]);
+    let banks: Vec<_> = plan.slots.iter().map(|slot| slot.bank).collect();
+    assert_eq!(banks, [1, 0].repeat(1000));
+}
+
+#[test]
 fn a_later_bank_stays_empty_if_the_search_can_do_without_it() {
     let (buffers, capacities) = (tight(0, 16, 24), [24, 1000]);
     let overflows = |slots: &[Slot]| slots.iter().any(|slot| slot.bank == 1);

@@ -6,6 +6,7 @@ use super::{
     order::Order,
     packer::Packer,
     problem::Problem,
+    skyline,
 };
 use crate::plan::{Buffer, Slot, Summary, greedy::demotion};
 use alloc::vec::Vec;
@@ -14,25 +15,41 @@ use alloc::vec::Vec;
 const EMPTYING_STEPS: u64 = 1 << 30;
 
 /// Lets the most used buffers choose first, and keeps the order of ties that serves them best.
+///
+/// A skyline pass keeps to that order only roughly, but its time is bounded. It is made whatever
+/// the effort, and stands if no first fit ends.
 pub(super) fn fill_by_use(problem: &Problem<'_>, effort: &mut Effort<'_>) -> Option<Vec<Slot>> {
-    let mut first_fit = FirstFit::new(problem);
-    let fill = |ties: Order| {
-        effort
-            .spend(2 * Order::STEPS * problem.buffers.len())
-            .ok()?;
+    let sorting_steps = 2 * Order::STEPS * problem.buffers.len();
+    let by_use = |ties: Order| {
         let mut order = ties.of(problem);
         order.sort_by_cached_key(|&id| problem.buffer(id).precedence(problem.bank_count()));
-        let addresses = first_fit.run(&order, problem.ceiling, effort).ok()??;
+        order
+    };
+    let found = |addresses: Vec<u64>, effort: &mut Effort<'_>| {
         let slots = problem.slots(&addresses);
         effort.status.arena_bytes = Some(Summary::of(&slots, 0).arena_bytes);
-        Some(slots)
+        slots
+    };
+
+    let (rough, steps) = skyline::pack(problem, &by_use(Order::Size));
+    let rough = rough.filter(|addresses| problem.height(addresses) <= problem.ceiling);
+    let rough = rough.map(|addresses| found(addresses, effort));
+    if effort.spend(steps.saturating_add(sorting_steps)).is_err() {
+        return rough;
+    }
+
+    let mut first_fit = FirstFit::new(problem);
+    let fill = |ties: Order| {
+        effort.spend(sorting_steps).ok()?;
+        let addresses = first_fit.run(&by_use(ties), problem.ceiling, effort);
+        Some(found(addresses.ok()??, effort))
     };
     let cost = |slots: &Vec<Slot>| {
         let arena_bytes = Summary::of(slots, 0).arena_bytes;
         (demotion(problem.buffers, slots), arena_bytes)
     };
     let orders = [Order::Size, Order::Area, Order::Length, Order::Breadth];
-    orders.into_iter().filter_map(fill).min_by_key(cost)
+    (orders.into_iter().filter_map(fill).min_by_key(cost)).or(rough)
 }
 
 /// A plan that fits, to be improved with no buffer moving to a later bank.
@@ -47,6 +64,7 @@ impl Shares<'_> {
     pub fn tighten(&mut self, effort: &mut Effort<'_>) -> Result<(), Stop> {
         let mut last = self.slots.iter().map(|slot| slot.bank).max().unwrap_or(0);
         while last > 0 {
+            effort.spend(0)?;
             effort.limit = effort.status.steps.saturating_add(EMPTYING_STEPS);
             let emptied = self.repack(last - 1, u64::MAX, effort);
             effort.limit = u64::MAX;
@@ -54,7 +72,6 @@ impl Shares<'_> {
                 break;
             }
             last -= 1;
-            effort.spend(0)?;
         }
         effort.spend(0)?;
         self.repack(last, 0, effort);
