@@ -172,7 +172,7 @@ fn a_capacity_is_met_or_the_buffers_in_the_way_are_named() {
     );
     let (out, _) = folder.run("plan problem.csv --capacity 399", 1);
     assert!(out.contains("(proved)") && out.contains("buffer in: 300 B, live from 0 to 2"));
-    for output in ["problem.csv", "missing/plan.csv"] {
+    for output in ["problem.csv", "missing/plan.csv", "."] {
         let (_, err) = folder.run(&format!("plan problem.csv -o {output}"), 2);
         assert!(err.contains(output) && folder.read("problem.csv") == CHAIN);
     }

@@ -94,7 +94,9 @@ pub(super) fn run(
     for output in &options.outputs {
         refuse_to_overwrite(input, output, "plan")?;
         // Said now, rather than once the search is over.
-        if !Path::new(".")
+        if output.is_dir() {
+            return Err(format!("{}: it is a folder", output.display()).into());
+        } else if !Path::new(".")
             .join(output)
             .parent()
             .is_some_and(Path::is_dir)
