@@ -2,6 +2,8 @@
 
 /// Operations in a trace, and rows or events in a file.
 pub const EVENTS: usize = 100_000_000;
+/// The ids of a longer planning problem don't become tags, which would double a plan's cost.
+pub const TAGGED_PROBLEM_ROWS: usize = 100_000;
 /// Lines in a planning problem.
 pub const PROBLEM_LINES: u64 = 20_000_000;
 /// Streams in a trace.

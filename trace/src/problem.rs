@@ -3,7 +3,7 @@
 //! Columns are found by name. stowmem's own are `banks`, `bank` and `uses`.
 
 use super::{
-    Format, ReadError, Trace,
+    Format, Labels, ReadError, Trace,
     builder::{Builder, Origin},
     error::quote,
     limits,
@@ -239,6 +239,9 @@ fn replay(buffers: &[PlanRow], builder: &mut Builder) -> Result<(), ReadError> {
             time_us: None,
         };
         let done = match is_born {
+            true if buffers.len() > limits::TAGGED_PROBLEM_ROWS => {
+                builder.allocate(origin, index.into(), size, Labels::NONE)
+            }
             true => {
                 let id = builder
                     .trace
