@@ -34,6 +34,7 @@ pub(super) fn fill_by_use(problem: &Problem<'_>, effort: &mut Effort<'_>) -> Opt
     let (rough, steps) = skyline::pack(problem, &by_use(Order::Size));
     let rough = rough.filter(|addresses| problem.height(addresses) <= problem.ceiling);
     let rough = rough.map(|addresses| found(addresses, effort));
+    let steps = steps.saturating_add(skyline::least_steps(problem.buffers.len()));
     if effort.spend(steps.saturating_add(sorting_steps)).is_err() {
         return rough;
     }

@@ -128,6 +128,14 @@ impl<'p> Packer<'p> {
     ) -> Result<bool, Stop> {
         let problem = self.problem;
         let to_beat = (self.best_pass.as_ref()).map_or((u64::MAX, 0), |pass| pass.cost);
+        let mut owed = Order::STEPS * order.len();
+        if method == Method::Skyline {
+            owed = owed.saturating_add(skyline::least_steps(order.len()));
+        }
+        // A skyline pass can't be stopped, so once there is a plan none starts that can't be paid for.
+        if self.best.is_some() {
+            effort.spend(core::mem::take(&mut owed))?;
+        }
         let (addresses, steps) = match method {
             Method::Skyline => skyline::pack(problem, &order),
             Method::FirstFit => {
@@ -151,7 +159,7 @@ impl<'p> Packer<'p> {
                 });
             }
         }
-        effort.spend(steps.saturating_add(Order::STEPS * problem.buffers.len()))?;
+        effort.spend(steps.saturating_add(owed))?;
         Ok(is_better)
     }
 

@@ -11,18 +11,18 @@ use core::cmp::Reverse;
 const PATIENCE: usize = 128;
 const NONE: u32 = u32::MAX;
 
-/// Gives each buffer's address, or `None` if one has no room, and the steps taken.
+/// The steps of a pass over `count` buffers, but for its look-ups.
+pub(super) fn least_steps(count: usize) -> usize {
+    // A large problem is out of the caches.
+    count.saturating_mul(400 + (count / 2048).min(500))
+}
+
+/// Gives each buffer's address, or `None` if one has no room, and the steps of its look-ups.
 /// `order` starts with the fixed buffers, which must not clash.
 pub(super) fn pack(problem: &Problem<'_>, order: &[u32]) -> (Option<Vec<u64>>, usize) {
     let mut waiting = Waiting::new(problem, order);
     let addresses = place_all(problem, &mut waiting);
-    // A large problem is out of the caches.
-    let for_each = 400 + (order.len() / 2048).min(500);
-    let for_all = order.len().saturating_mul(for_each);
-    (
-        addresses,
-        waiting.visits.saturating_mul(12).saturating_add(for_all),
-    )
+    (addresses, waiting.visits.saturating_mul(12))
 }
 
 fn place_all(problem: &Problem<'_>, waiting: &mut Waiting) -> Option<Vec<u64>> {
