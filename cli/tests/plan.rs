@@ -262,6 +262,17 @@ fn the_other_commands_take_a_problem_and_compare_shows_its_plan() {
 }
 
 #[test]
+fn the_plan_that_compare_shows_serves_the_requests_that_failed() {
+    let folder = Folder::with(
+        "Action,Pointer,Size\nallocate,0x1,1024\nallocate failure,0,4096\n\
+         allocate failure,0,2048\nfree,0x1,1024\nallocate,0x2,2048\n",
+    );
+    let compared = folder.json("compare problem.csv --capacity 4096", 0);
+    let plan = json!({"arena_bytes": 5120, "fits": false});
+    assert_eq!(compared["plan"], plan);
+}
+
+#[test]
 fn ids_stay_text_in_source_and_drawings() {
     let id = "é\"); */ \\ ??/ </title>&\n1";
     let folder = Folder::with(CHAIN.replace("mid", &format!("\"{}\"", id.replace('"', "\"\""))));

@@ -29,7 +29,7 @@ def hard(count=300):
 
 def test_the_examples_run():
     assert doctest.testmod(stowmem.plan) == (0, 1)
-    for page in ["python/README.md"]:
+    for page in ["python/README.md", "docs/planning.md"]:
         (block,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
         exec(block, {})  # noqa: S102
 

@@ -29,6 +29,7 @@ pages! {
     firmware: "docs/firmware.md",
     graphs: "docs/graphs.md",
     migrating: "docs/migrating.md",
+    planning: "docs/planning.md",
     recording: "docs/recording.md",
     sparse: "docs/sparse.md",
     spilling: "docs/spilling.md",
