@@ -18,7 +18,7 @@ without() {
     exit 1
   fi
   cargo test -q -p stowmem-loom --test models --no-run 2> build.log || { cat build.log >&2; exit 1; }
-  must_fail "$3" cargo test -q -p stowmem-loom --test models -- --nocapture "streams::$1" |
+  must_fail "$3" cargo test -q -p stowmem-loom --test models -- --nocapture "::$1" |
     sed "s/^/$1 /"
   cp "$repository/${files[0]}" "${files[0]}"
 }
@@ -35,8 +35,10 @@ without a_free_on_another_thread \
 without a_cache_flush 's/self\.epoch\.max\(epoch\)/self.epoch.min(epoch)/' "$race"
 # A trim doesn't ask whether work has ended.
 without a_trim \
-  's/(fn is_finished\(&mut self, mark: Mark\) -> bool \{)(?=[^}]*\.caller\b)/$1 if self.caller.is_none() { return true; }/' \
+  's/(fn is_finished\(&mut self, mark: Mark\) -> bool \{)(?=[^}]*\.caller\b)/$1 if self.round.caller.is_none() { return true; }/' \
   "$race"
+# A shortage is reported while another thread is in the backend.
+without memory_that_a_trim 's/Turn::Alone => self\.holders == own/Turn::Alone => true/' "only set aside"
 # A thread isn't marked as inside the handler.
 without a_handler 's/(IN_HANDLER\.with\(\|inside\| inside)\.replace\(true\)/$1.get()/' "its own request"
 # A budget is checked under its locks, and charged under them again.

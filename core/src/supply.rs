@@ -24,7 +24,7 @@ pub trait Supply {
     /// What the limits on held memory would say to `bytes` more, if that is no.
     fn refusal(&self, bytes: u64) -> Option<Error>;
 
-    /// The most bytes that were ever handed out at once. Never reset.
+    /// The most bytes that were handed out at once, or the bytes held after a later trim if that is less.
     fn live_peak_bytes(&self) -> u64;
 
     /// The bytes handed out now.

@@ -20,6 +20,7 @@ pub struct DeviceBuilder {
     pub(crate) spill: SpillSettings,
     recording: Option<Recording>,
     poison: bool,
+    trusts_streams: bool,
 }
 
 impl Device {
@@ -49,6 +50,7 @@ impl DeviceBuilder {
             spill: SpillSettings::default(),
             recording: None,
             poison: false,
+            trusts_streams: false,
         }
     }
 
@@ -74,14 +76,18 @@ impl DeviceBuilder {
     }
 
     /// How far the memory held may pass the peak of live bytes before idle
-    /// memory is moved in place of growing. The default is 8; less costs driver calls.
+    /// memory is moved in place of growing. Less costs driver calls, at every step of a workload.
+    ///
+    /// By default it is 8 while the peak is rising. A workload that repeats then
+    /// grows instead, to at most twice its peak, so that it settles and makes no more calls.
+    /// Setting it also makes the pieces of backing small, which fits a little more into a full device.
     pub fn slack_percent(mut self, percent: u32) -> Self {
         self.heap = self.heap.slack_percent(percent);
         self
     }
 
     /// Whether to grow past the slack rather than make one stream wait for another.
-    /// That holds more memory, and never spoils overlap while the device has room.
+    /// That is the default: such a wait saves memory, but beside a collective it can hang.
     pub fn wait_only_when_full(mut self, yes: bool) -> Self {
         self.heap = self.heap.wait_only_when_full(yes);
         self
@@ -98,6 +104,18 @@ impl DeviceBuilder {
     /// interface whose buffers can't be parts of one another.
     pub fn own_regions(mut self, yes: bool) -> Self {
         self.heap = self.heap.own_regions(yes);
+        self
+    }
+
+    /// Stops asking the backend about [borrowed](Device::borrow_stream) streams at each call, which on
+    /// CUDA costs several times as much as the allocation. These are the promises that PyTorch relies on.
+    ///
+    /// # Safety
+    /// A borrowed stream lives until the memory that it allocated has been freed, and the work on that
+    /// has ended. It is captured only while that is [announced](Device::announce_capture).
+    pub unsafe fn trust_streams(mut self) -> Self {
+        self.trusts_streams = true;
+
         self
     }
 
@@ -181,16 +199,20 @@ impl DeviceBuilder {
             let why = "a device's backend can't be a pool: give it the pool's own backend";
             return Err(Error::InvalidArgument(why));
         }
-        let page_size = self.backend.pages().map_or(1, |pages| pages.page_size());
-        if matches!(self.limit, Limit::Bytes(limit) if (1..page_size).contains(&limit)) {
-            return Err(Error::InvalidArgument(
-                "the limit is less than one of the backend's pages, so no request could be served",
-            ));
-        }
         let held = match &self.within {
             Some(parent) => parent.child("device", self.limit),
             None => Budget::new("device", self.limit),
         }?;
+        let pages = self.backend.pages();
+        let least_bytes = pages.map_or(self.backend.granule(), |pages| pages.page_size());
+        let mut lineage = std::iter::successors(Some(&held), |it| it.parent());
+        if lineage.any(
+            |it| matches!(it.limit(), Limit::Bytes(limit) if (1..least_bytes).contains(&limit)),
+        ) {
+            return Err(Error::InvalidArgument(
+                "the limit is less than one of the backend's pages, so no request could be served",
+            ));
+        }
         let recording = self
             .recording
             .map_or_else(Recording::from_environment, Ok)?;
@@ -201,6 +223,8 @@ impl DeviceBuilder {
             state.reclaimer(Step::Handler, || Ok(Arc::new(handler)))?;
             state.has_handler = true;
         }
+        state.trusts_streams = self.trusts_streams;
+
         state.recorder = recording.start()?;
         Device::around(state)
     }

@@ -37,7 +37,8 @@ mod pool;
 pub use pool::{DeviceStats, ScopeStats};
 mod device;
 pub use device::{
-    Buffer, Device, Event, Plain, Request, Shortage, StatsScope, Stream, View, ViewMut,
+    Buffer, CaptureNotice, Device, Event, Plain, Request, Shortage, StatsScope, Stream, View,
+    ViewMut,
 };
 mod work;
 pub use work::Array;

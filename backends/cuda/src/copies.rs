@@ -39,8 +39,8 @@ impl Cuda {
             return Ok(None);
         }
         Ok(Some([
-            Context::retain(driver, to)?,
-            Context::retain(driver, from)?,
+            Context::of_device(driver, to)?,
+            Context::of_device(driver, from)?,
         ]))
     }
 }
@@ -90,9 +90,9 @@ unsafe impl Copies for Cuda {
                 None => cu.cuMemcpyDtoDAsync(to, from, size, usable(cu, stream)?),
                 Some([target, source]) => cu.cuMemcpyPeerAsync(
                     to,
-                    target.handle,
+                    target.handle()?,
                     from,
-                    source.handle,
+                    source.handle()?,
                     size,
                     usable(cu, stream)?,
                 ),

@@ -5,15 +5,20 @@ use crate::driver::{Driver, Failure, Properties, output, unavailable};
 use crate::peers::Sharing;
 use crate::pinned::Pinned;
 use crate::streams::new_stream;
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use stowmem_core::Error;
 
 /// `CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED`.
 const HAS_VIRTUAL_MEMORY: u32 = 102;
 /// `CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED`.
 const HAS_MEMORY_POOLS: u32 = 115;
+/// `CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED`.
+const HAS_RDMA_PAGES: u32 = 110;
+/// `CU_DEVICE_ATTRIBUTE_INTEGRATED`: its memory is the host's.
+const IS_INTEGRATED: u32 = 18;
 
 /// Which of the driver's allocators supplies the memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +43,13 @@ pub(crate) struct Device {
     pub(crate) pinned: Pinned,
     pub(crate) capacity_bytes: u64,
     pub(crate) supply: Supply,
-    pub(crate) sharing: Mutex<Sharing>,
+    pub(crate) headroom_bytes: u64,
+    /// Whether chunks can be RDMA-capable. A device that says so is believed once it has granted one.
+    pub(crate) grants_rdma: OnceLock<bool>,
+    pub(crate) sharing: RwLock<Sharing>,
+    /// The size of each mapping, by its address.
+    pub(crate) mappings: Mutex<BTreeMap<u64, u64>>,
+    pub(crate) is_integrated: bool,
     pub(crate) is_only_device: bool,
     name: String,
 }
@@ -56,7 +67,7 @@ pub(crate) enum Supply {
 }
 
 impl Cuda {
-    /// Opens a device, with virtual memory if it has that.
+    /// Opens a device, with virtual memory if it has that. Its context is made only when it is first used.
     ///
     /// # Errors
     /// An [`Error::Backend`] of kind `Unavailable` if there is no driver or no such device.
@@ -83,6 +94,7 @@ impl Cuda {
         CudaBuilder {
             ordinal,
             source: None,
+            headroom_bytes: 0,
             peers: Vec::new(),
         }
     }
@@ -111,7 +123,7 @@ impl Cuda {
         }
     }
 
-    /// The bytes that no process holds now.
+    /// The bytes that no process holds now. The driver needs the device's context to say.
     pub fn free_bytes(&self) -> Result<u64, Error> {
         // SAFETY: it only writes its outputs.
         let free = |cu: &Driver| output(|free| unsafe { cu.cuMemGetInfo(free, &mut 0) });
@@ -135,6 +147,7 @@ impl fmt::Debug for Cuda {
 pub struct CudaBuilder {
     ordinal: usize,
     source: Option<Source>,
+    headroom_bytes: u64,
     peers: Vec<usize>,
 }
 
@@ -142,6 +155,13 @@ impl CudaBuilder {
     /// Insists on one source of memory.
     pub fn source(mut self, source: Source) -> Self {
         self.source = Some(source);
+        self
+    }
+
+    /// Takes no memory that would leave less than `bytes` free on the device, so that libraries
+    /// which allocate for themselves, such as cuBLAS and NCCL, find some. The default is 0.
+    pub fn headroom(mut self, bytes: u64) -> Self {
+        self.headroom_bytes = bytes;
         self
     }
 
@@ -160,14 +180,22 @@ impl CudaBuilder {
     pub fn open(self) -> Result<Cuda, Error> {
         let driver = Driver::get()?;
         let count = driver.device_count()?;
-        let context = Arc::new(retain(driver, self.ordinal)?);
+        let context = Arc::new(context_of(driver, self.ordinal)?);
         let device = Device {
             // SAFETY: it only writes its output.
             capacity_bytes: output(|size| unsafe {
                 driver.cuDeviceTotalMem(size, context.device)
             })?,
             name: name_of(&context)?,
-            sharing: Mutex::new(Sharing::alone(&context)),
+            headroom_bytes: self.headroom_bytes,
+            grants_rdma: if has(&context, HAS_RDMA_PAGES)? {
+                OnceLock::new()
+            } else {
+                false.into()
+            },
+            sharing: RwLock::new(Sharing::alone(&context)),
+            mappings: Mutex::default(),
+            is_integrated: has(&context, IS_INTEGRATED)?,
             is_only_device: count == 1,
             // The last field that can fail, since only a whole `Device` frees it.
             supply: choose_supply(&context, self.source)?,
@@ -180,9 +208,9 @@ impl CudaBuilder {
     }
 }
 
-pub(crate) fn retain(driver: &'static Driver, ordinal: usize) -> Result<Context, Error> {
+pub(crate) fn context_of(driver: &'static Driver, ordinal: usize) -> Result<Context, Error> {
     match i32::try_from(ordinal) {
-        Ok(number) if ordinal < driver.device_count()? => Ok(Context::retain(driver, number)?),
+        Ok(number) if ordinal < driver.device_count()? => Ok(Context::of_device(driver, number)?),
         _ => Err(unavailable("there is no device with that number")),
     }
 }
@@ -196,15 +224,16 @@ fn name_of(context: &Context) -> Result<String, Failure> {
     Ok(name.to_string_lossy().into_owned())
 }
 
-fn choose_supply(context: &Context, source: Option<Source>) -> Result<Supply, Error> {
+fn has(context: &Context, attribute: u32) -> Result<bool, Failure> {
     let Context { driver, device, .. } = *context;
-    let has = |attribute| {
-        // SAFETY: it only writes its output.
-        output(|value| unsafe { driver.cuDeviceGetAttribute(value, attribute, device) })
-            .map(|value| value != 0)
-    };
+    // SAFETY: it only writes its output.
+    Ok(output(|value| unsafe { driver.cuDeviceGetAttribute(value, attribute, device) })? != 0)
+}
+
+fn choose_supply(context: &Context, source: Option<Source>) -> Result<Supply, Error> {
+    let driver = context.driver;
     match source {
-        None | Some(Source::Virtual) if has(HAS_VIRTUAL_MEMORY)? => {
+        None | Some(Source::Virtual) if has(context, HAS_VIRTUAL_MEMORY)? => {
             let properties = Properties::on(context.ordinal);
             // SAFETY: it only writes its output. The 0 asks for the smallest size.
             let page_bytes = output(|size| unsafe {
@@ -215,7 +244,7 @@ fn choose_supply(context: &Context, source: Option<Source>) -> Result<Supply, Er
             }
             Ok(Supply::Virtual { page_bytes })
         }
-        Some(Source::Async) if has(HAS_MEMORY_POOLS)? => Ok(Supply::Async {
+        Some(Source::Async) if has(context, HAS_MEMORY_POOLS)? => Ok(Supply::Async {
             stream: new_stream(context, 0)?,
         }),
         None | Some(Source::Plain) => Ok(Supply::Plain),

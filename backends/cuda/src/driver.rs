@@ -22,7 +22,7 @@ use stowmem_core::backend::TaskFn;
 use stowmem_core::{BackendError, BackendErrorKind, Error};
 
 /// `CUDA_ERROR_OUT_OF_MEMORY`.
-pub(crate) const OUT_OF_MEMORY: u32 = 2;
+const OUT_OF_MEMORY: u32 = 2;
 /// `CUDA_ERROR_NOT_READY`.
 pub(crate) const NOT_READY: u32 = 600;
 /// `CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED`.
@@ -56,6 +56,7 @@ impl Location {
 }
 
 /// `CUmemAllocationProp`, asking for ordinary memory on one device.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Properties {
     kind: u32,
@@ -74,6 +75,13 @@ impl Properties {
             windows_metadata: 0,
             flags: [0; 8],
         }
+    }
+
+    /// Also asks that a network card can reach the memory, as NCCL and GPUDirect need.
+    pub(crate) fn with_rdma(mut self) -> Self {
+        // `allocFlags.gpuDirectRDMACapable`.
+        self.flags[1] = 1;
+        self
     }
 }
 
@@ -104,6 +112,11 @@ pub(crate) struct Failure {
 impl Failure {
     pub(crate) fn is(self, code: u32) -> bool {
         self.code == Some(code)
+    }
+
+    /// For a call that takes memory. Under WSL2 a full device can answer "not ready".
+    pub(crate) fn is_shortage(self) -> bool {
+        self.is(OUT_OF_MEMORY) || self.is(NOT_READY)
     }
 }
 
@@ -178,6 +191,7 @@ entry_points! {
     cuDeviceTotalMem _v2(size: &mut u64, device: i32);
     cuDeviceCanAccessPeer(can: &mut i32, device: i32, owner: i32);
     cuDeviceGetMemPool(pool: &mut u64, device: i32);
+    cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32);
     cuDevicePrimaryCtxRetain(context: &mut u64, device: i32);
     cuDevicePrimaryCtxRelease _v2(device: i32);
     cuCtxGetCurrent(context: &mut u64);

@@ -6,16 +6,17 @@
 
 use crate::Cuda;
 use crate::device::Supply;
-use crate::driver::{Driver, Failure, OUT_OF_MEMORY, output};
+use crate::driver::{Driver, Failure, output};
 use crate::leftovers::Resource;
-use stowmem_core::backend::{Copies, Graphs, Pages, Region, Streams};
+use stowmem_core::backend::{Capabilities, Copies, Graphs, Pages, Region, Streams};
 use stowmem_core::{Backend, Error, Request};
 
 /// The alignment that the driver promises.
 const GRANULE_BYTES: u64 = 256;
 
-/// Gets `size` aligned bytes from an allocator that takes no alignment. The driver
-/// usually aligns large blocks well, so padding is the second try.
+/// Gets `size` aligned bytes from an allocator that takes no alignment. Undoing an allocation
+/// waits for the whole device, so a larger alignment than it promises is met by padding. Only with
+/// no room for that is the bare size tried, since the driver usually aligns large blocks well.
 pub(crate) fn aligned_region(
     size: u64,
     align: u64,
@@ -25,11 +26,22 @@ pub(crate) fn aligned_region(
     let padded = size.checked_add(align).ok_or(Error::SizeOverflow {
         requested_bytes: size,
     })?;
-    let mut base = allocate(size)?;
-    if !base.is_multiple_of(align) {
+    let unpadded = |shortage| {
+        let base = allocate(size)?;
+        if base.is_multiple_of(align) {
+            return Ok(base);
+        }
         undo(base);
-        base = allocate(padded)?;
-    }
+        Err(shortage)
+    };
+    let base = if align <= GRANULE_BYTES {
+        allocate(size)?
+    } else {
+        match allocate(padded) {
+            Err(error) if error.is_out_of_memory() => unpadded(error)?,
+            outcome => outcome?,
+        }
+    };
     let mut region = Region::new(base.next_multiple_of(align), size);
     region.token[0] = base;
     Ok(region)
@@ -49,18 +61,31 @@ impl Cuda {
             });
         }
         self.0.context.offer_leftovers();
+        if self.0.headroom_bytes > 0 {
+            let free_bytes = self.bytes_above_headroom()?;
+            if size > free_bytes {
+                return Err(Error::DeviceFull {
+                    requested_bytes: size,
+                    free_bytes,
+                });
+            }
+        }
         (self.0.context.relaxed(call)).map_err(|failure| self.explain(failure, size))
     }
 
     /// The error for a call that wanted `size` bytes of memory or of addresses.
     pub(crate) fn explain(&self, failure: Failure, size: u64) -> Error {
-        if !failure.is(OUT_OF_MEMORY) {
+        if !failure.is_shortage() {
             return failure.into();
         }
         Error::DeviceFull {
             requested_bytes: size,
-            free_bytes: self.free_bytes().unwrap_or(0),
+            free_bytes: self.bytes_above_headroom().unwrap_or(0),
         }
+    }
+
+    pub(crate) fn bytes_above_headroom(&self) -> Result<u64, Error> {
+        Ok(self.free_bytes()?.saturating_sub(self.0.headroom_bytes))
     }
 
     fn allocate(&self, size: u64) -> Result<u64, Error> {
@@ -105,6 +130,22 @@ unsafe impl Backend for Cuda {
 
     fn capacity(&self) -> Option<u64> {
         Some(self.0.capacity_bytes)
+    }
+
+    fn available_bytes(&self) -> Option<u64> {
+        // The driver's figure leaves out its own pool's idle memory, and the host's page cache.
+        let is_too_low = self.0.is_integrated || matches!(self.0.supply, Supply::Async { .. });
+        if is_too_low && self.0.headroom_bytes == 0 {
+            return None;
+        }
+        self.bytes_above_headroom().ok()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        match self.0.supply {
+            Supply::Async { .. } => Capabilities::default(),
+            _ => Capabilities::RELEASE_WAITS,
+        }
     }
 
     fn granule(&self) -> u64 {

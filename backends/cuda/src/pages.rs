@@ -20,6 +20,14 @@ impl Cuda {
             _ => Err(Error::Unsupported("pages with this source of memory")),
         }
     }
+
+    fn create_with(&self, size: u64, properties: &Properties) -> Result<Chunk, Error> {
+        let handle = self.taking(size, |cu| {
+            // SAFETY: it only writes its output.
+            output(|handle| unsafe { cu.cuMemCreate(handle, size, properties, 0) })
+        })?;
+        Ok(Chunk::new(handle, size))
+    }
 }
 
 // SAFETY: the driver keeps reservations apart, and mapped pages are accessible (P1).
@@ -49,12 +57,19 @@ unsafe impl Pages for Cuda {
 
     fn create(&self, size: u64) -> Result<Chunk, Error> {
         self.check_whole_pages(size)?;
-        let properties = Properties::on(self.0.context.ordinal);
-        let handle = self.taking(size, |cu| {
-            // SAFETY: it only writes its output.
-            output(|handle| unsafe { cu.cuMemCreate(handle, size, &properties, 0) })
-        })?;
-        Ok(Chunk::new(handle, size))
+        let (plain, grants_rdma) = (Properties::on(self.0.context.ordinal), &self.0.grants_rdma);
+        if grants_rdma.get() == Some(&false) {
+            return self.create_with(size, &plain);
+        }
+        let (chunk, is_rdma) = match self.create_with(size, &plain.with_rdma()) {
+            Err(full @ Error::DeviceFull { free_bytes, .. }) if free_bytes < size => {
+                return Err(full);
+            }
+            Err(_) => (self.create_with(size, &plain)?, false),
+            Ok(chunk) => (chunk, true),
+        };
+        grants_rdma.get_or_init(|| is_rdma);
+        Ok(chunk)
     }
 
     unsafe fn destroy(&self, chunk: Chunk) -> Result<(), Error> {
@@ -64,25 +79,43 @@ unsafe impl Pages for Cuda {
     }
 
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
-        let mut sharing = self.sharing();
-        let (context, access, size) = (&self.0.context, &sharing.access, chunk.size);
+        // SAFETY: the caller's promise.
+        unsafe { self.map_row(address, &[chunk]) }.map(drop)
+    }
+
+    unsafe fn map_row(&self, start: u64, chunks: &[Chunk]) -> Result<usize, Error> {
+        let (context, sharing) = (&self.0.context, self.sharing());
+        let (access, size) = (&sharing.access, chunks.iter().map(|chunk| chunk.size).sum());
+        let places = chunks.iter().scan(start, |next, chunk| {
+            Some((std::mem::replace(next, *next + chunk.size), chunk.size))
+        });
         context.check_no_stray_mapping()?;
-        // Page tables take device memory too, so this can run short.
-        // SAFETY: the caller's promise. Nobody has used a mapping that is undone.
-        self.taking(size, |cu| unsafe {
-            cu.cuMemMap(address, size, 0, chunk.handle, 0)?;
-            cu.cuMemSetAccess(address, size, access.as_ptr(), access.len())
-                .inspect_err(|_| context.undo(Resource::Mapping { address, size }))
-        })?;
-        sharing.mappings.insert(address, size);
-        Ok(())
+        let mut mapped = 0;
+        // SAFETY: the caller's promise.
+        let outcome = context.relaxed(|cu| unsafe {
+            for ((address, size), chunk) in places.clone().zip(chunks) {
+                cu.cuMemMap(address, size, 0, chunk.handle, 0)?;
+                mapped += 1;
+            }
+            cu.cuMemSetAccess(start, size, access.as_ptr(), access.len())
+        });
+        if let Err(failure) = outcome {
+            for (address, size) in places.take(mapped) {
+                // SAFETY: it was just mapped, and nobody has used it.
+                unsafe { context.undo(Resource::Mapping { address, size }) };
+            }
+            // Page tables take device memory too, so this can run short.
+            return Err(self.explain(failure, size));
+        }
+        self.mappings().extend(places);
+        Ok(mapped)
     }
 
     unsafe fn unmap(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
-        let (mut sharing, size) = (self.sharing(), chunk.size);
+        let (_no_new_peers, size) = (self.sharing(), chunk.size);
         // SAFETY: the caller's promise.
         unsafe { (self.0.context).give_back(Resource::Mapping { address, size }) }?;
-        sharing.mappings.remove(&address);
+        self.mappings().remove(&address);
         Ok(())
     }
 }

@@ -1,12 +1,12 @@
 //! Page-locked host memory, which every device copies to and from without blocking.
 
 use crate::context::Context;
-use crate::driver::{Driver, OUT_OF_MEMORY, output};
+use crate::driver::{Driver, output};
 use crate::leftovers::Resource;
 use crate::memory::aligned_region;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 use std::sync::Arc;
-use stowmem_core::backend::{HostAccess, Region};
+use stowmem_core::backend::{Capabilities, HostAccess, Region};
 use stowmem_core::{Backend, Error, Request};
 
 const PAGE_BYTES: u64 = 4096;
@@ -27,7 +27,7 @@ impl Pinned {
         // SAFETY: it only writes its output.
         let pin = |cu: &Driver| output(|base| unsafe { cu.cuMemHostAlloc(base, size, PORTABLE) });
         match self.0.relaxed(pin) {
-            Err(failure) if failure.is(OUT_OF_MEMORY) => Err(Error::DeviceFull {
+            Err(failure) if failure.is_shortage() => Err(Error::DeviceFull {
                 requested_bytes: size,
                 free_bytes: 0,
             }),
@@ -53,6 +53,10 @@ unsafe impl Backend for Pinned {
         let [base, _] = region.token;
         // SAFETY: the caller's promise, and the token is the allocation's base.
         Ok(unsafe { self.0.give_back(Resource::Pinned { base }) }?)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::RELEASE_WAITS
     }
 
     fn granule(&self) -> u64 {

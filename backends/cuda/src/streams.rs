@@ -87,12 +87,19 @@ unsafe impl Streams for Cuda {
         })
     }
 
+    fn is_per_thread(&self, stream: RawStream) -> bool {
+        stream.0 == PER_THREAD_STREAM
+    }
+
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool, Error> {
         // SAFETY: the caller promises a live handle.
         is_ready((self.0.context).relaxed(|cu| unsafe { cu.cuStreamQuery(usable(cu, stream)?) }))
     }
 
     unsafe fn sync_stream(&self, stream: RawStream) -> Result<(), Error> {
+        if self.0.context.is_absent() {
+            return Ok(());
+        }
         // SAFETY: the caller promises a live handle.
         Ok(
             (self.0.context)
@@ -101,6 +108,9 @@ unsafe impl Streams for Cuda {
     }
 
     fn sync_device(&self) -> Result<(), Error> {
+        if self.0.context.is_absent() {
+            return Ok(());
+        }
         Ok(self.0.context.relaxed(|cu| {
             // This finds only captures on blocking streams, but no call finds the others.
             usable(cu, RawStream::DEFAULT)?;

@@ -6,7 +6,7 @@ use crate::streams::Scheduler;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use stowmem_core::backend::{Copies, Graphs, HostAccess, Pages, Region, Streams};
+use stowmem_core::backend::{Capabilities, Copies, Graphs, HostAccess, Pages, Region, Streams};
 use stowmem_core::{Backend, Error, MIB, Request};
 
 /// Settings for a [`Host`].
@@ -145,6 +145,10 @@ unsafe impl Backend for Host {
 
     fn granule(&self) -> u64 {
         os::page_size()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::CHEAP_PAGES
     }
 
     fn pages(&self) -> Option<&dyn Pages> {

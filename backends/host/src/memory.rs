@@ -12,7 +12,7 @@ use crate::os::{self, Mapping};
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::Mutex;
-use stowmem_core::backend::{Chunk, HostAccess, Pages, Region};
+use stowmem_core::backend::{Capabilities, Chunk, HostAccess, Pages, Region};
 use stowmem_core::{Backend, Error, MIB, Request};
 
 /// Where memory goes back only with its whole arena, an arena is made for one region.
@@ -148,6 +148,10 @@ unsafe impl Backend for Memory {
         os::page_size()
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::CHEAP_PAGES
+    }
+
     fn host_access(&self) -> Option<&dyn HostAccess> {
         Some(self)
     }
@@ -172,6 +176,10 @@ unsafe impl Pages for Memory {
         let address = mapping.address().next_multiple_of(self.page_size);
         lock(&self.ledger).reservations.insert(address, mapping);
         Ok(address)
+    }
+
+    fn reservation_hint(&self) -> Option<u64> {
+        os::modest_reservation()
     }
 
     unsafe fn unreserve(&self, address: u64, _size: u64) -> Result<(), Error> {

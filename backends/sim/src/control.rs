@@ -190,6 +190,12 @@ impl Sim {
         self.0.lock().gate.faults.push(fault);
     }
 
+    /// Runs `observer` as each later call begins, on the caller's thread and with no lock held.
+    /// One that sleeps or blocks makes a slow driver.
+    pub fn before_calls(&self, observer: impl Fn(Call) + Send + Sync + 'static) {
+        self.0.lock().observer = Some(Arc::new(observer));
+    }
+
     /// Disarms all faults, and tells whether any struck since this was last called.
     pub fn clear_faults(&self) -> bool {
         let gate = &mut self.0.lock().gate;

@@ -33,6 +33,7 @@ impl Shared {
         let state = State {
             settings,
             queues,
+            observer: None,
             gate: Gate::default(),
             log: Log::default(),
             memory: Memory::default(),
@@ -60,6 +61,11 @@ impl Shared {
         body: impl FnOnce(&mut State) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let mut state = self.lock();
+        if let Some(observer) = state.observer.clone() {
+            drop(state);
+            observer(call);
+            state = self.lock();
+        }
         state.enter(call)?;
         body(&mut state)
     }
@@ -68,6 +74,7 @@ impl Shared {
 pub(crate) struct State {
     pub(crate) settings: SimBuilder,
     pub(crate) gate: Gate,
+    pub(crate) observer: Option<alloc::sync::Arc<dyn Fn(Call) + Send + Sync>>,
     pub(crate) log: Log,
     pub(crate) memory: Memory,
     pub(crate) host: HostBlocks,

@@ -58,6 +58,8 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     struct Bits: u32 {
         const MARKS = 1;
+        const RELEASE_WAITS = 2;
+        const CHEAP_PAGES = 4;
     }
 }
 
@@ -72,6 +74,12 @@ impl Capabilities {
     /// timelines; it may hand out a region marked with the request's timeline.
     /// Pools do this. Other backends give and get idle regions only.
     pub const MARKS: Self = Self(Bits::MARKS);
+    /// Releasing a region may wait for all the device's work, as `cuMemFree` does.
+    /// A heap then releases none in order to grow, while the device has room.
+    pub const RELEASE_WAITS: Self = Self(Bits::RELEASE_WAITS);
+    /// A call on pages costs next to nothing beside touching them, as on the host.
+    /// A heap then takes them in small chunks, so that it can give more of them back.
+    pub const CHEAP_PAGES: Self = Self(Bits::CHEAP_PAGES);
 
     /// Whether all of `other` are present.
     pub const fn contains(self, other: Self) -> bool {

@@ -62,6 +62,17 @@ pub unsafe trait Pages {
     /// is mapped. The chunk is mapped nowhere else.
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error>;
 
+    /// Maps the first of `chunks` at `address`, and as many more after it, each where the last ends,
+    /// as it likes. Says how many it mapped. This is for a driver that can open a whole range in one call.
+    ///
+    /// # Safety
+    /// As [`Pages::map`], for each of them.
+    unsafe fn map_row(&self, address: u64, chunks: &[Chunk]) -> Result<usize, Error> {
+        let &first = chunks.first().ok_or(Error::ZeroSize)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.map(address, first) }.map(|()| 1)
+    }
+
     /// Takes a chunk from behind `address`. This need not wait for work.
     ///
     /// # Safety

@@ -71,6 +71,12 @@ pub unsafe trait Streams {
     /// Identifies a stream. It is on the fast path of streams that the caller owns.
     unsafe fn stream_status(&self, stream: RawStream) -> Result<StreamStatus, Error>;
 
+    /// Whether the handle names a different stream in each thread, as `CU_STREAM_PER_THREAD` does.
+    fn is_per_thread(&self, stream: RawStream) -> bool {
+        let _ = stream;
+        false
+    }
+
     /// Whether all work queued on the stream has ended.
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool, Error>;
 

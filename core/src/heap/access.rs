@@ -89,6 +89,10 @@ pub(crate) struct SlowPath<A> {
     /// The vacant addresses that the request has chosen, if it has.
     pub(super) site: Option<Site>,
     given_back_bytes: u64,
+    /// Whether what the backend last said of its free memory is fresh enough for this call.
+    pub(super) has_asked: bool,
+    /// Whether it has taken idle memory from elsewhere in place of growing.
+    pub(super) has_moved: bool,
 }
 
 /// A row of vacant addresses that a request is about to back and take.
@@ -106,6 +110,8 @@ impl<A: HeapAccess> SlowPath<A> {
             access,
             site: None,
             given_back_bytes: 0,
+            has_asked: false,
+            has_moved: false,
         }
     }
 

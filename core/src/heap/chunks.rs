@@ -1,76 +1,65 @@
 //! How large the chunks behind a block are, and where they come from.
 //!
-//! A large chunk saves driver calls, but one live byte keeps all of it. So chunks
-//! end where the block that they are made for ends, and come back whole when it
-//! is freed. They strand memory only when a smaller block moves in. Where that
-//! matters, near the ceiling, such a chunk is first swapped for small ones.
+//! Every chunk costs the same driver calls, whatever its size, but one live byte keeps all of it.
+//! So while the device has room a block gets one chunk or a few, and a small block's runs on past
+//! its end to serve the next ones too. The less room there is, the smaller chunks get. Near the
+//! ceiling, an idle chunk that a smaller block would strand is first swapped for small ones.
 
 use super::Heap;
 use super::access::{HeapAccess, Site, SlowPath};
 use super::node::{Id, Zone};
 use super::policy::Policy;
-use super::search::Want;
-use crate::backend::Chunk;
+use super::search::{Effort, Want};
+use crate::backend::{Capabilities, Chunk};
 use crate::supply::BackendCalls;
 use crate::{Error, Storage, Timeline};
 use core::ops::Range;
 
-/// A power of two, from a page up to `bytes`.
-fn chunk_size_within(bytes: u64, want: &Want) -> u64 {
-    1 << bytes.max(want.page_size).ilog2()
+/// How large new chunks are, in whole pages.
+#[derive(Clone, Copy)]
+struct ChunkSizes {
+    /// What a chunk is made up to, by running on past its block.
+    least: u64,
+    most: u64,
 }
 
 impl<A: HeapAccess> SlowPath<A> {
-    /// Decides whether memory is tight: whether the live peak has come within 4% of
-    /// the ceiling, so that stranded memory could fail a request.
-    pub(super) fn judge_tightness(&mut self, want: &Want) {
-        let held = self.supply().held_bytes();
-        self.heap_mut().refused_at = self.heap().refused_at.filter(|&bytes| bytes >= held);
-        let ceiling = self
-            .ceiling_bytes()
-            .min(self.heap().refused_at.unwrap_or(u64::MAX));
-        let tight = want.page_size > 1
-            && ceiling.saturating_sub(self.live_peak_bytes(want)) < ceiling / Policy::TIGHT_SHARE;
-        self.heap_mut().fine_bytes = if tight {
-            chunk_size_within(ceiling / Policy::MOST_PER_HEAP, want)
-        } else {
-            0
-        };
-    }
-
-    /// The size of the chunks that back the inside of a block.
-    fn chunk_bytes(&self, want: &Want) -> u64 {
-        if want.zone == Zone::Small {
-            return want.page_size;
-        }
+    fn chunk_sizes(&self, want: &Want) -> ChunkSizes {
+        let pages = |bytes: u64| (bytes & !(want.page_size - 1)).max(want.page_size);
         if self.heap().fine_bytes > 0 {
-            return self.heap().fine_bytes;
+            return ChunkSizes {
+                least: want.page_size,
+                most: pages(self.heap().fine_bytes),
+            };
         }
-        let heap_bytes = self.supply().held_bytes().saturating_add(want.size);
-        let expected = self
-            .ceiling_bytes()
-            .min(heap_bytes.saturating_mul(Policy::GROWTH_GUESS));
-        let mut size = (expected / Policy::CHUNKS_PER_HEAP).min(Policy::LARGEST_USUAL_CHUNK);
-        if want.size > Policy::VAST_BLOCK {
-            size = want.size / Policy::CHUNKS_PER_VAST_BLOCK;
+        let (held, ceiling) = (self.held_bytes(), self.ceiling_bytes());
+        let has_cheap_pages =
+            (self.supply().backend().capabilities()).contains(Capabilities::CHEAP_PAGES);
+        let is_frugal = has_cheap_pages || self.heap().policy.slack_percent.is_some();
+        let (least, most) = if is_frugal && want.zone == Zone::Small {
+            (0, 0)
+        } else if is_frugal {
+            (
+                0,
+                Policy::frugal_chunk(held.saturating_add(want.size), ceiling),
+            )
+        } else {
+            (
+                Policy::run_on(held, want.zone),
+                Policy::largest_chunk(self.live_peak_bytes(want), ceiling),
+            )
+        };
+        let is_crumbling = self.crumb_bytes(most, want) > ceiling / Policy::STRANDED_SHARE;
+        let most = if is_crumbling { most / 4 } else { most };
+        let most = if want.size > Policy::VAST_BLOCK {
+            want.size / Policy::CHUNKS_PER_VAST_BLOCK
+        } else {
+            most
+        };
+        ChunkSizes {
+            least: pages(least.min(most)),
+            most: pages(most),
         }
-        // Moves recur at every step of a workload, where growth is paid for once.
-        let peak = self.live_peak_bytes(want);
-        let room = self.ceiling_bytes().saturating_sub(peak);
-        if self.slack_bytes(want) < want.size && room > peak {
-            size =
-                size.max((want.size / Policy::FEWEST_PER_BLOCK).min(room / Policy::FEWEST_IN_ROOM));
-        }
-        // A workload that leaves many holes too small to free a chunk gets smaller chunks.
-        let tolerated = expected / Policy::STRANDED_SHARE;
-        chunk_size_within(
-            if self.crumb_bytes(size, want) > tolerated {
-                size / 4
-            } else {
-                size
-            },
-            want,
-        )
     }
 
     /// The bytes in holes that could give up a page, but not a chunk of `size`. Its cost is bounded.
@@ -78,7 +67,7 @@ impl<A: HeapAccess> SlowPath<A> {
         let layout = &self.heap().layout;
         let holes = layout
             .vacant(want.page_size)
-            .take(Policy::HOLES_SAMPLED)
+            .take(512)
             .map(|id| layout.node(id));
         holes
             .filter(|hole| hole.word.is_free() && hole.size < size)
@@ -87,8 +76,9 @@ impl<A: HeapAccess> SlowPath<A> {
     }
 
     /// Backs the gaps in a site, and gives its anchor. It may `refine` the chunk at its end first.
-    pub(super) fn back(&mut self, site: Site, refine: bool) -> Result<Id, Error> {
+    pub(super) fn back(&mut self, mut site: Site, refine: bool) -> Result<Id, Error> {
         let (block, want) = (site.span.clone(), site.want);
+        site.span.end = self.farthest_reach(&site);
         self.site = Some(site);
         let refined = if refine { self.refine(&want) } else { Ok(()) };
         let backed = refined.and_then(|()| self.back_gaps(&block, &want));
@@ -97,24 +87,53 @@ impl<A: HeapAccess> SlowPath<A> {
         backed.map(|()| anchor)
     }
 
+    /// How far a new chunk may run on, if the site ends in a gap.
+    fn farthest_reach(&self, Site { anchor, span, want }: &Site) -> u64 {
+        let layout = &self.heap().layout;
+        let mut row = layout.from(layout.node(*anchor).after);
+        match row.find(|node| node.end() >= span.end) {
+            Some(last) if last.word.is_gap() => {
+                let run_on = self.chunk_sizes(want).least - want.page_size;
+                (span
+                    .end
+                    .next_multiple_of(want.page_size)
+                    .saturating_add(run_on))
+                .min(last.end())
+            }
+            _ => span.end,
+        }
+    }
+
     pub(super) fn site(&mut self) -> &mut Site {
         self.site.as_mut().expect("a site is being backed")
     }
 
     fn back_gaps(&mut self, block: &Range<u64>, want: &Want) -> Result<(), Error> {
-        let (mut source, mut usual) = (None, None);
+        let mut source = None;
         while let Some((gap, zone)) = self.first_gap(block, want) {
-            let (usual, mut most) = (
-                *usual.get_or_insert_with(|| self.chunk_bytes(want)),
-                gap.end - gap.start,
-            );
-            // The page that the block shares with the next gets a chunk of its own.
-            if gap.end > block.end && most > (usual / 2).max(want.page_size) {
-                most -= want.page_size;
+            if self.ask_for_room()? {
+                self.judge_room(want);
+                self.refuse_if_doomed(want)?;
             }
-            self.secure_room_for_chunk()?;
-            let chunk = self.find_chunk(usual.min(most), most, want, &mut source)?;
-            self.map(gap.start, chunk, zone)?;
+            let reach = if gap.end < block.end {
+                gap.end
+            } else {
+                self.site().span.end.max(gap.end)
+            };
+            let mut row = heapless::Vec::<Chunk, { Policy::CHUNKS_PER_ROW }>::new();
+            let (mut address, sizes) = (gap.start, self.chunk_sizes(want));
+            while address < gap.end && !row.is_full() {
+                let (lacking, reach) = (gap.end - address, reach - address);
+                let size = lacking.max(sizes.least).min(sizes.most).min(reach);
+                let chunk = (self.secure_room_for_chunks(row.len() + 1))
+                    .and_then(|()| self.find_chunk(size, lacking, reach, want, &mut source));
+                // A caller who waits will be back, and can use what was found so far.
+                let chunk =
+                    chunk.or_else(|error| self.map(gap.start, &row, zone).and(Err(error)))?;
+                address += chunk.size;
+                row.extend([chunk]);
+            }
+            self.map(gap.start, &row, zone)?;
         }
         Ok(())
     }
@@ -134,28 +153,35 @@ impl<A: HeapAccess> SlowPath<A> {
         ))
     }
 
-    /// Gets an unmapped chunk of about `size` bytes, and at most `most`: a new one
-    /// within the slack, and past it an idle one from outside the site.
+    /// Gets an unmapped chunk of about `size` bytes and at most `reach`, for a gap that lacks `lacking`:
+    /// a new one within the slack, and past it an idle one from outside the site.
     fn find_chunk(
         &mut self,
         mut size: u64,
-        most: u64,
+        lacking: u64,
+        reach: u64,
         want: &Want,
         source: &mut Option<Id>,
     ) -> Result<Chunk, Error> {
-        let most = if self.heap().fine_bytes > 0 {
+        let largest = if self.heap().fine_bytes > 0 {
             size
         } else {
-            most
+            reach
         };
         let mut refused = false;
         loop {
-            if (refused || size > self.slack_bytes(want))
-                && let Some(idle) = self.find_idle(want.page_size, source)
+            let effort = if refused {
+                Effort::Thorough
+            } else {
+                Effort::Brief
+            };
+            if (refused || size.min(lacking) > self.slack_bytes(want))
+                && let Some(idle) = self.find_idle(want.page_size, effort, source)
             {
                 let chunk = self.unmap(idle)?;
+                self.has_moved = true;
                 // Moving many small chunks back and forth costs more than replacing them once.
-                if (size / 2..=most).contains(&chunk.size) {
+                if (size / 2..=largest).contains(&chunk.size) {
                     return Ok(chunk);
                 }
                 self.destroy(chunk)?;
@@ -166,10 +192,9 @@ impl<A: HeapAccess> SlowPath<A> {
                 .min(self.spare_bytes() & !(want.page_size - 1))
                 .max(want.page_size);
             match self.create_chunk(size) {
-                // Others use the device too, so it can be full sooner than its capacity says.
                 Err(error) if error.is_out_of_memory() && (!refused || size > want.page_size) => {
-                    let would_hold = self.supply().held_bytes().saturating_add(size);
-                    self.heap_mut().refused_at = Some(would_hold);
+                    self.note_full(size)?;
+                    self.refuse_if_doomed(want)?;
                     if core::mem::replace(&mut refused, true) {
                         size = (size / 2).next_multiple_of(want.page_size);
                     }
@@ -200,9 +225,9 @@ impl<A: HeapAccess> SlowPath<A> {
             } else {
                 fine_bytes.min(end - address)
             };
-            self.secure_room_for_chunk()?;
+            self.secure_room_for_chunks(1)?;
             match self.create_chunk(size) {
-                Ok(chunk) => self.map(address, chunk, zone)?,
+                Ok(chunk) => self.map(address, &[chunk], zone)?,
                 // Someone else took the memory meanwhile. The rest stays a gap.
                 Err(error) if error.is_out_of_memory() => break,
                 Err(error) => return Err(error),
@@ -242,6 +267,7 @@ impl<S: Storage> Heap<S> {
             return true;
         };
         let hole = *self.layout.node(id);
+
         if hole.size - size < self.fine_bytes {
             return true;
         }
@@ -250,14 +276,18 @@ impl<S: Storage> Heap<S> {
         if stranded.is_some_and(|it| it.address >= hole.address && it.end() <= hole.end()) {
             return false;
         }
-        if self.movable_bytes(hole.address..high_start) > self.movable_bytes(low_end..hole.end())
-            && self.layout.secure_nodes(1).is_ok()
-        {
-            // An exact fit at the head of its bin is the fast path's first choice.
-            let mut links = self.layout.links();
-            let top = links.isolate(id, high_start, hole.end());
-            links.list(top);
+        if self.movable_bytes(hole.address..high_start) > self.movable_bytes(low_end..hole.end()) {
+            self.offer_first(id, high_start..hole.end());
         }
         true
+    }
+
+    /// Makes `span`, in hole `id`, the fast path's first choice: an exact fit at the head of its bin.
+    fn offer_first(&mut self, id: Id, span: Range<u64>) {
+        if self.layout.secure_nodes(1).is_ok() {
+            let mut links = self.layout.links();
+            let part = links.isolate(id, span.start, span.end);
+            links.list(part);
+        }
     }
 }

@@ -100,6 +100,11 @@ impl<S: Storage> Layout<S> {
         if self.nodes.get(lists.heads[bin] as usize)?.size < size {
             bin = lists.above(bin)?;
         }
+        // A hole that borders on a gap can grow to any size, so a larger one is spent first.
+        let after = self.nodes.get(lists.heads[bin % BINS] as usize)?.after;
+        if self.nodes.get(after as usize)?.word.is_gap() {
+            bin = lists.above(bin).unwrap_or(bin);
+        }
         Some((bin, lists.heads[bin % BINS]))
     }
 

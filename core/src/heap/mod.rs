@@ -3,8 +3,8 @@
 //!
 //! `layout` and `links` are the constant-time arithmetic. The rest runs only
 //! when a timeline's own free blocks can't serve a request: `slow_path` decides
-//! what to try, `search` finds a place, and `segments`, or `chunks` and
-//! `paging`, get memory. `access` lets them leave a lock to do so, and `policy`
+//! what to try, `search` and `lanes` find a place, and `segments`, or `chunks` and
+//! `paging`, get memory, as far as `room` allows. `access` lets them leave a lock to do so, and `policy`
 //! has the numbers that steer them.
 
 mod access;
@@ -12,6 +12,7 @@ mod bare;
 mod bins;
 mod check;
 mod chunks;
+mod lanes;
 mod layout;
 mod links;
 #[cfg(feature = "alloc")]
@@ -21,6 +22,7 @@ mod own_regions;
 mod paging;
 mod policy;
 mod reshape;
+mod room;
 mod search;
 mod segments;
 mod slow_path;
@@ -34,12 +36,15 @@ use crate::block::TagId;
 use crate::placement::{Freed, Place};
 use crate::storage::Table;
 use crate::supply::Supply;
-use crate::{Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Request, Storage};
+use crate::{
+    Block, BlockInfo, Corruption, Error, Mark, Placement, Progress, Request, Storage, Timeline,
+};
 use access::Exclusive;
 use layout::{Layout, Tenant};
 use node::{Id, Zone};
 use paging::Mapping;
 use policy::Policy;
+use room::DeviceRoom;
 use search::Want;
 
 /// The heap that a pool feeds: the placement to choose when in doubt.
@@ -58,8 +63,16 @@ pub struct Heap<S: Storage> {
     mappings: S::Regions<Mapping>,
     /// The size of new chunks while memory is tight, and otherwise 0.
     fine_bytes: u64,
-    /// How much would have been held if the backend had not last refused.
-    refused_at: Option<u64>,
+
+    /// The timeline that the heap first grew for, which has the first lane.
+    first_grower: Option<Timeline>,
+    device_room: DeviceRoom,
+    /// The peak of live bytes when idle memory was last moved, or given back in order to grow.
+    moved_at_peak: u64,
+    /// Whether small blocks and long-lived ones are kept apart from the rest.
+    has_zones: bool,
+    /// Whether the backend has refused a reservation.
+    addresses_are_scarce: bool,
     policy: Policy,
 }
 
@@ -79,7 +92,11 @@ impl<S: Storage> Heap<S> {
             ranges: Table::EMPTY,
             mappings: Table::EMPTY,
             fine_bytes: 0,
-            refused_at: None,
+            first_grower: None,
+            device_room: DeviceRoom::Unasked,
+            moved_at_peak: 0,
+            has_zones: true,
+            addresses_are_scarce: false,
             policy: Policy::DEFAULT,
         }
     }
@@ -100,16 +117,20 @@ impl<S: Storage> Heap<S> {
         self
     }
 
-    /// How far the memory held may pass the peak of live bytes before idle
-    /// memory is moved in place of growing. The default is 8; less costs driver calls.
+    /// How far the memory held may pass the peak of live bytes before idle memory is moved
+    /// in place of growing. Less costs driver calls, at every step of a workload.
+    ///
+    /// By default it is 8 while the peak is rising. A workload that repeats then
+    /// grows instead, to at most twice its peak, so that it settles and makes no more calls.
+    /// Setting it also makes the pieces of backing small, which fits a little more into a full device.
     #[must_use]
     pub const fn slack_percent(mut self, percent: u32) -> Self {
-        self.policy.slack_percent = percent;
+        self.policy.slack_percent = Some(percent);
         self
     }
 
     /// Whether to grow past the slack rather than make one timeline wait for
-    /// another. That holds more memory, and never spoils overlap while the device has room.
+    /// another. That is the default: such a wait saves memory, but beside a collective it can hang.
     #[must_use]
     pub const fn wait_only_when_full(mut self, yes: bool) -> Self {
         self.policy.wait_only_when_full = yes;
@@ -118,9 +139,9 @@ impl<S: Storage> Heap<S> {
 
     #[inline(always)]
     fn zone_for(&self, request: &Request<'_>, size: u64) -> Zone {
-        if request.is_long_lived() {
+        if request.is_long_lived() && self.has_zones {
             Zone::LongLived
-        } else if size < self.policy.small_below {
+        } else if size < self.policy.small_below && self.has_zones {
             Zone::Small
         } else {
             Zone::Main

@@ -10,7 +10,7 @@ use super::Range;
 use super::access::{HeapAccess, Site, SlowPath, Turn};
 use super::node::{Id, Word, Zone};
 use super::policy::Policy;
-use super::search::Want;
+use super::search::{Effort, Want};
 use crate::backend::{Chunk, Pages};
 use crate::storage::Table;
 use crate::supply::BackendCalls;
@@ -61,31 +61,40 @@ impl<A: HeapAccess> SlowPath<A> {
         };
         let pages = self.supply().backend().pages();
         let hint = pages.and_then(|pages| pages.reservation_hint());
-        let mut size = (self.ceiling_bytes().min(Policy::LARGEST_PLANNED_HEAP) * spread)
-            .min(hint.unwrap_or(u64::MAX))
-            .next_multiple_of(want.page_size)
-            .max(least);
-        let address = loop {
+        let mut most = (self.ceiling_bytes().min(Policy::LARGEST_PLANNED_HEAP) * spread)
+            .min(hint.unwrap_or(u64::MAX));
+        let (address, size) = loop {
+            if self.heap().addresses_are_scarce {
+                most = most.min(self.held_bytes().max(Policy::MODEST_RESERVATION));
+            }
+            let size = (most & !(want.page_size - 1)).max(least);
             match self.call_pages(|pages| pages.reserve(size)) {
                 Err(error) if error.is_out_of_memory() && size > least => {
-                    size = (size / 4)
-                        .next_multiple_of(want.page_size)
-                        .min(size - want.page_size)
-                        .max(least);
+                    self.heap_mut().addresses_are_scarce = true;
+                    most = size / 4;
                 }
-                outcome => break outcome?,
+                outcome => break (outcome?, size),
             }
         };
         let heap = self.heap_mut();
         let sentinel = heap.layout.add_range(address, size, Word::gap(want.zone));
+        if want.zone == Zone::Main {
+            heap.first_grower.get_or_insert(want.timeline);
+        }
         let segment = None;
         (heap.ranges).insert_at(heap.ranges.len(), Range { sentinel, segment });
         Ok(sentinel)
     }
 
-    /// An idle chunk outside the site, from a node of about `least` bytes or more.
+    /// An idle chunk outside the site, from a node of about `least` bytes or more. A brief search
+    /// tries only each timeline's smallest and largest holes.
     /// `source` is the node where the last one was found.
-    pub(super) fn find_idle(&mut self, least: u64, source: &mut Option<Id>) -> Option<Idle> {
+    pub(super) fn find_idle(
+        &mut self,
+        least: u64,
+        effort: Effort,
+        source: &mut Option<Id>,
+    ) -> Option<Idle> {
         let site = &self.site.as_ref().map_or(0..0, |site| site.span.clone());
         let (heap, _, progress) = self.access.parts();
         // The node may have changed or been reused since. Any free node will do.
@@ -96,9 +105,18 @@ impl<A: HeapAccess> SlowPath<A> {
         let (layout, mut best) = (&heap.layout, None::<(u64, Idle)>);
         for group in layout.free_lists().iter().filter(|group| !group.is_empty()) {
             let bound = best.map_or(u64::MAX, |(size, _)| size);
-            let mut smaller = layout
+            let (smallest, largest) = match effort {
+                Effort::Brief => (Policy::IDLE_SEEDS, Policy::IDLE_SEEDS),
+                Effort::Thorough => (usize::MAX, 0),
+            };
+            let is_smaller = |id: &Id| layout.node(*id).size < bound;
+            let smallest = layout
                 .upwards(group, least)
-                .take_while(|&id| layout.node(id).size < bound);
+                .take_while(is_smaller)
+                .take(smallest);
+            let largest = layout.downwards(group, u64::MAX).take(largest);
+            let mut smaller = smallest
+                .chain(largest.filter(|id| is_smaller(id) && layout.node(*id).size >= least));
             if let Some(idle) = smaller.find_map(|id| heap.idle_in(id, site, progress)) {
                 best = Some((layout.node(idle.node).size, idle));
             }
@@ -121,31 +139,45 @@ impl<A: HeapAccess> SlowPath<A> {
         idle.then_some(Idle { mapping, node })
     }
 
-    /// Secures the bookkeeping to map a chunk, before it is made.
-    pub(super) fn secure_room_for_chunk(&mut self) -> Result<(), Error> {
-        self.heap_mut().mappings.ensure_room(1, "chunks")?;
+    /// Secures the bookkeeping to list `count` chunks, before the last of them is made.
+    pub(super) fn secure_room_for_chunks(&mut self, count: usize) -> Result<(), Error> {
+        self.heap_mut().mappings.ensure_room(count, "chunks")?;
         self.heap_mut().layout.secure_nodes(2)
     }
 
-    /// Turns part of a gap in the site into free memory, or else gives the chunk back.
-    /// Room for it must have been secured.
-    pub(super) fn map(&mut self, address: u64, chunk: Chunk, zone: Zone) -> Result<(), Error> {
-        let secured = self.heap_mut().layout.secure_nodes(2);
-        // SAFETY: the chunk is ours and unmapped, and the addresses are in a gap of a reserved range.
-        let mapped =
-            secured.and_then(|()| self.call_pages(|pages| unsafe { pages.map(address, chunk) }));
-        if let Err(error) = mapped {
-            let _ = self.destroy(chunk);
-            return Err(error);
+    /// Turns part of a gap in the site into free memory, with `chunks` side by side.
+    /// Those that it can't map it gives back. Room for them must have been secured.
+    pub(super) fn map(
+        &mut self,
+        mut address: u64,
+        mut chunks: &[Chunk],
+        zone: Zone,
+    ) -> Result<(), Error> {
+        while !chunks.is_empty() {
+            // SAFETY: the chunks are ours and unmapped, and the addresses are in a gap of a reserved range.
+            let map = |pages: &dyn Pages| unsafe { pages.map_row(address, chunks) };
+            let secured = self.heap_mut().layout.secure_nodes(2);
+            let count = secured.and_then(|()| self.call_pages(map));
+            let count = count.inspect_err(|_| self.destroy_all(chunks))?;
+            let (Site { anchor, want, .. }, start) = (self.site().clone(), address);
+            let heap = self.heap_mut();
+            for &chunk in &chunks[..count] {
+                (heap.mappings).insert_at(heap.mapping_from(address), Mapping { address, chunk });
+                address += chunk.size;
+            }
+            let mut links = heap.layout.links();
+            let id = links.isolate(anchor, start, address);
+            links.vacate(id, Word::free(zone, Mark::new(want.timeline, 0)));
+            chunks = &chunks[count..];
         }
-        let Site { anchor, want, .. } = *self.site();
-        let heap = self.heap_mut();
-        let index = heap.mapping_from(address);
-        heap.mappings.insert_at(index, Mapping { address, chunk });
-        let mut links = heap.layout.links();
-        let id = links.isolate(anchor, address, address + chunk.size);
-        links.vacate(id, Word::free(zone, Mark::new(want.timeline, 0)));
         Ok(())
+    }
+
+    /// For a call that has failed already. What the backend won't take back stays loose.
+    pub(super) fn destroy_all(&mut self, chunks: &[Chunk]) {
+        for &chunk in chunks {
+            let _ = self.destroy(chunk);
+        }
     }
 
     /// Turns an idle chunk's addresses into a gap, and gives the chunk. It lies wholly
@@ -191,30 +223,74 @@ impl<A: HeapAccess> SlowPath<A> {
 
     /// Gives back loose and idle chunks until at most `target_bytes` are held.
     pub(super) fn release_chunks(&mut self, target_bytes: u64) -> Result<(), Error> {
-        let Some(page_size) = self.heap().page_size(self.supply()) else {
-            return Ok(());
-        };
-        let mut source = None;
-        // The count ends it even if other threads grow the heap as fast as this shrinks it.
-        for _ in 0..self.heap().mappings.len() {
-            if self.supply().held_bytes() <= target_bytes {
-                break;
-            }
-            let chunk = if (self.heap().mappings.last()).is_some_and(|it| it.address == LOOSE) {
+        // The count ends it even if other threads fail to give chunks back too.
+        for _ in self.heap().mapping_from(LOOSE)..self.heap().mappings.len() {
+            let is_loose = (self.heap().mappings.last()).is_some_and(|it| it.address == LOOSE);
+            if is_loose && self.held_bytes() > target_bytes {
                 self.access.take_turn(Turn::Shared)?;
                 let mappings = &mut self.heap_mut().mappings;
-                mappings.remove_at(mappings.len() - 1).chunk
-            } else {
-                // Small nodes are many, and a chunk seldom starts in one.
-                let idle = self.find_idle(page_size, &mut source);
-                let Some(idle) = idle.or_else(|| self.find_idle(0, &mut source)) else {
-                    break;
-                };
-                self.unmap(idle)?
+                let chunk = mappings.remove_at(mappings.len() - 1).chunk;
+                self.destroy(chunk)?;
+            }
+        }
+        for _ in (0..Policy::PICKED_PER_TRIM).filter(|_| target_bytes > 0) {
+            let page_size = self
+                .heap()
+                .page_size(self.supply())
+                .filter(|_| self.held_bytes() > target_bytes);
+            let Some(idle) =
+                page_size.and_then(|least| self.find_idle(least, Effort::Brief, &mut None))
+            else {
+                break;
             };
-            self.destroy(chunk)?;
+            self.release_idle(idle)?;
+        }
+        // One walk, from the highest addresses down, so that what is left lies close together.
+        for index in (0..self.heap().ranges.len()).rev() {
+            let Some(&Range {
+                sentinel,
+                segment: None,
+            }) = self.heap().ranges.get(index)
+            else {
+                continue;
+            };
+            let mut id = self.heap().layout.node(sentinel).before;
+            while id != sentinel && self.held_bytes() > target_bytes {
+                let (heap, _, progress) = self.access.parts();
+                id = match heap.idle_in(id, &(0..0), progress) {
+                    Some(idle) => self.release_idle(idle)?,
+                    None => heap.layout.node(id).before,
+                };
+            }
         }
         Ok(())
+    }
+
+    /// Unmaps an idle chunk and gives it back. Gives the node before its addresses.
+    fn release_idle(&mut self, idle: Idle) -> Result<Id, Error> {
+        self.heap_mut().layout.secure_nodes(2)?;
+        self.access.take_turn(Turn::Shared)?;
+        let Mapping { address, chunk } = idle.mapping;
+        let mut links = self.heap_mut().layout.links();
+        let word = links.node(idle.node).word;
+        let id = links.isolate(idle.node, address, idle.mapping.end());
+        // The node stays set aside to the end, so that the walk can go on from it (A2).
+        links.node(id).set_aside(word);
+        // SAFETY: by P1 the chunk is mapped there, and `is_idle` found it as P2 asks.
+        let mut outcome = self.call_pages(|pages| unsafe { pages.unmap(address, chunk) });
+        if outcome.is_ok() {
+            let heap = self.heap_mut();
+            heap.layout
+                .links()
+                .node(id)
+                .set_aside(Word::gap(word.zone()));
+            heap.mappings.remove_at(heap.mapping_from(address));
+            outcome = self.destroy(chunk);
+        }
+        let mut links = self.heap_mut().layout.links();
+        let node = *links.node(id);
+        links.vacate(id, node.usual_word());
+        outcome.map(|()| node.before)
     }
 
     pub(super) fn release_all_pages(&mut self) {

@@ -194,7 +194,10 @@ impl<A: HeapAccess> SlowPath<A> {
         if !span.is_empty() {
             let size = span.end - span.start;
             let (anchor, want) = (block.ticket.slot, Want { size, ..want });
-            self.refuse_if_doomed(&want)?;
+            if self.refuse_if_doomed(&want).is_err() {
+                self.ask_for_room()?;
+                self.refuse_if_doomed(&want)?;
+            }
             let held_before = self.supply().held_bytes();
             if let Err(error) = self.back(Site { anchor, span, want }, false) {
                 let _ = self.trim(held_before);

@@ -6,7 +6,7 @@ use super::node::{Id, Word, Zone};
 use super::policy::Policy;
 use super::search::Want;
 use super::slow_path::Fit;
-use crate::backend::Region;
+use crate::backend::{Capabilities, Region};
 use crate::reuse::{keeps_marks, release_at_drop};
 use crate::storage::Table;
 use crate::supply::BackendCalls;
@@ -15,10 +15,18 @@ use crate::{Block, Error, Mark, Request, Storage};
 impl<A: HeapAccess> SlowPath<A> {
     /// Serves a request from the start of a new segment.
     pub(super) fn add_segment(&mut self, want: &Want, fit: Fit) -> Result<Block, Error> {
-        let slack = self.slack_bytes(want);
+        self.ask_for_room()?;
+        let release_waits =
+            (self.supply().backend().capabilities()).contains(Capabilities::RELEASE_WAITS);
+        let slack = if release_waits {
+            self.spare_bytes()
+        } else {
+            self.slack_bytes(want)
+        };
         if want.size > slack || self.heap_mut().ranges.ensure_room(1, "segments").is_err() {
             let excess = want.size.saturating_sub(slack).max(1);
             self.release_segments(self.supply().held_bytes().saturating_sub(excess))?;
+            self.has_moved |= self.given_back_bytes() > 0;
         }
         self.heap_mut().ranges.ensure_room(1, "segments")?;
         // A sentinel, the block and what is left over.
@@ -30,8 +38,11 @@ impl<A: HeapAccess> SlowPath<A> {
             want.size
         };
         let region = self.acquire(Request::new(size).align(want.align).on(want.timeline))?;
-        let word = Word::free(want.zone, Mark::new(want.timeline, region.mark.epoch()));
+        let is_whole = self.heap().ranges.is_empty() && self.spare_bytes() == 0;
+        let zone = if is_whole { Zone::Main } else { want.zone };
+        let word = Word::free(zone, Mark::new(want.timeline, region.mark.epoch()));
         let sentinel = self.heap_mut().list_segment(usize::MAX, region, word);
+        self.judge_zones();
         let (layout, progress) = self.layout();
         if layout.node(sentinel).size < want.size {
             // The segment ends at 2^64, which a node can't.

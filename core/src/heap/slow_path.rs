@@ -1,14 +1,14 @@
 //! What the heap tries, in order, when a timeline's own free blocks fail it.
 //!
 //! 1. Blocks that other timelines have finished with.
-//! 2. New memory, within the slack.
-//! 3. Blocks of other timelines, behind a wait on the device.
-//! 4. Idle memory moved to where it is needed, then new memory past the slack.
-//! 5. A block from another zone.
-//! 6. The caller's wait for queued work: [`Error::WouldBlock`].
-//! 7. All idle memory given back, and just the missing pages taken again.
+//! 2. New memory within the slack, then idle memory moved to where it is needed, then new memory past the slack.
+//! 3. Once the device has no room, blocks of other timelines, behind a wait on the device.
+//! 4. A block from another zone.
+//! 5. The caller's wait for queued work: [`Error::WouldBlock`].
+//! 6. All idle memory given back, and just the missing pages taken again.
 
 use super::access::{HeapAccess, Site, SlowPath, Turn};
+use super::policy::Policy;
 use super::search::{Effort, Found, Want, Window};
 use crate::block::TagId;
 use crate::{Block, Error, Request};
@@ -35,9 +35,10 @@ impl<A: HeapAccess> SlowPath<A> {
         {
             return Ok(block);
         }
+        self.judge_zones();
         let want = &self.heap().want(request, size, tag, self.supply());
-        let held_before = self.supply().held_bytes();
-        self.judge_tightness(want);
+        let held_before = self.held_bytes();
+        self.judge_room(want);
         let outcome = match self.try_cheaply(want) {
             // Idle memory takes up bookkeeping too.
             Err(Error::BookkeepingFull { .. }) => self.try_everything(want),
@@ -46,6 +47,9 @@ impl<A: HeapAccess> SlowPath<A> {
             Err(error) if error.is_out_of_memory() => self.try_everything(want),
             outcome => outcome,
         };
+        if self.has_moved {
+            self.heap_mut().moved_at_peak = self.live_peak_bytes(want);
+        }
         // A caller that waits will be back, and can use what was mapped so far.
         if !matches!(outcome, Ok(_) | Err(Error::WouldBlock { .. })) {
             // The first error is the cause. What can't be given back stays idle.
@@ -80,7 +84,7 @@ impl<A: HeapAccess> SlowPath<A> {
             self.slack_bytes(want)
         };
         let window = if growth.is_some_and(|bytes| bytes <= room) {
-            found.ready
+            self.prefer_own_lane(found.ready, want)
         } else {
             found.cheapest()
         };
@@ -100,8 +104,23 @@ impl<A: HeapAccess> SlowPath<A> {
         if let Err(error @ Error::NeverFits { .. }) = verdict {
             return Err(error);
         }
+        let spare_before = self.spare_bytes();
         self.access.take_turn(Turn::Alone)?;
-        verdict?;
+        // Others may have given memory back since the backend was last asked.
+        self.ask_for_room()?;
+        self.refuse_if_doomed(want)?;
+        // Whoever shares the heap may ask about more timelines in a turn alone.
+        if A::IS_SHARED
+            && let Some(window) = self.search(want, Effort::Thorough).backed()
+        {
+            return self.fill(window, want);
+        }
+        if self.spare_bytes() > spare_before {
+            match self.try_cheaply(want) {
+                Err(error) if error.is_out_of_memory() => {}
+                outcome => return outcome,
+            }
+        }
         self.refuse_if_waiting()?;
         self.trim(0)?;
         let outcome = match self.search(want, Effort::Thorough).cheapest() {
@@ -139,7 +158,19 @@ impl<A: HeapAccess> SlowPath<A> {
         self.fill(Window::unbacked(range.after, start, want), want)
     }
 
-    fn is_paged(&self) -> bool {
+    /// A heap that has all of its backend in one region has nowhere to keep zones apart either.
+    pub(super) fn judge_zones(&mut self) {
+        let heap = self.heap();
+        let piece = heap
+            .page_size(self.supply())
+            .unwrap_or(heap.policy.segment_bytes);
+        let ceiling = self.held_bytes().saturating_add(self.spare_bytes());
+        let is_whole = |range: &super::Range| range.segment.is_some_and(|it| it.size >= ceiling);
+        self.heap_mut().has_zones = ceiling / Policy::FEWEST_PIECES_FOR_ZONES >= piece
+            && !heap.ranges.first().is_some_and(is_whole);
+    }
+
+    pub(super) fn is_paged(&self) -> bool {
         self.heap().page_size(self.supply()).is_some()
     }
 
@@ -184,42 +215,6 @@ impl<A: HeapAccess> SlowPath<A> {
             }
             _ => restate(error, want),
         }
-    }
-
-    pub fn capacity_bytes(&self) -> u64 {
-        self.supply().backend().capacity().unwrap_or(u64::MAX)
-    }
-
-    /// The bytes that are held, and not handed out.
-    pub fn idle_bytes(&self) -> u64 {
-        (self.supply().held_bytes()).saturating_sub(self.supply().live_bytes())
-    }
-
-    /// The most that the heap could take on top of what it holds.
-    pub fn spare_bytes(&self) -> u64 {
-        self.capacity_bytes()
-            .saturating_sub(self.supply().held_bytes())
-            .min(self.supply().headroom_bytes())
-    }
-
-    /// The most that the heap could hold.
-    pub(super) fn ceiling_bytes(&self) -> u64 {
-        (self.supply().held_bytes()).saturating_add(self.spare_bytes())
-    }
-
-    /// The most bytes that will ever have been live, once the request is served.
-    pub(super) fn live_peak_bytes(&self, want: &Want) -> u64 {
-        let supply = self.supply();
-        (supply.live_peak_bytes()).max(supply.live_bytes().saturating_add(want.size))
-    }
-
-    /// What the heap may take before it should reuse idle memory instead.
-    pub(super) fn slack_bytes(&self, want: &Want) -> u64 {
-        let (peak, percent) = (self.live_peak_bytes(want), self.heap().policy.slack_percent);
-        let allowed = peak.saturating_add((peak / 100).saturating_mul(percent.into()));
-        allowed
-            .saturating_sub(self.supply().held_bytes())
-            .min(self.spare_bytes())
     }
 
     /// Gives idle memory back until at most `target_bytes` are held, or none is left.

@@ -20,7 +20,7 @@ pub(crate) struct Gauge {
     fallen: u128,
     high: u64,
     /// These three leave out `high` until it is folded in.
-    peak_ever: u64,
+    remembered_peak: u64,
     peak_since_reset: u64,
     peak_in_scope: u64,
 }
@@ -37,7 +37,7 @@ impl Gauge {
         below_high: 0,
         fallen: 0,
         high: 0,
-        peak_ever: 0,
+        remembered_peak: 0,
         peak_since_reset: 0,
         peak_in_scope: 0,
     };
@@ -68,8 +68,14 @@ impl Gauge {
         self.high.wrapping_sub(self.below_high)
     }
 
-    pub fn peak_ever(&self) -> u64 {
-        self.peak_ever.max(self.high)
+    /// The peak that placements plan by. Resetting the statistics doesn't lower it.
+    pub fn remembered_peak(&self) -> u64 {
+        self.remembered_peak.max(self.high)
+    }
+
+    pub fn forget_peak_above(&mut self, amount: u64) {
+        self.fold();
+        self.remembered_peak = self.remembered_peak.min(amount);
     }
 
     /// The sum of all its falls.
@@ -94,7 +100,7 @@ impl Gauge {
 
     fn fold(&mut self) {
         for peak in [
-            &mut self.peak_ever,
+            &mut self.remembered_peak,
             &mut self.peak_since_reset,
             &mut self.peak_in_scope,
         ] {

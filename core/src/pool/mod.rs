@@ -305,6 +305,7 @@ impl<P: Placement, B: Backend, C: Budgeting> Pool<P, B, C> {
         let before = self.source.accounts.held.current();
         self.placement
             .trim(target_bytes, &mut self.source, progress)?;
+        self.source.accounts.note_trimmed();
         Ok(before.saturating_sub(self.source.accounts.held.current()))
     }
 }

@@ -167,9 +167,10 @@ pub trait SharedCalls: PoolLock + Sized {
 
     /// As [`Pool::trim_with`]. It adds the bytes given back to `sum`, even if it fails.
     fn trim(&mut self, target_bytes: u64, sum: &mut u64) -> Result<(), Error> {
-        let mut slow_path = SlowPath::new(self);
+        let mut slow_path = SlowPath::new(&mut *self);
         let trimmed = slow_path.trim(target_bytes);
         *sum += slow_path.given_back_bytes();
+        self.parts().0.source.accounts.note_trimmed();
         trimmed
     }
 
@@ -177,7 +178,6 @@ pub trait SharedCalls: PoolLock + Sized {
     /// chunks learns of a shortage before taking any. If the live bytes alone leave no room,
     /// nothing is given back. It fails as [`Pool::alloc_with`] does.
     fn make_room(&mut self, bytes: u64) -> Result<(), Error> {
-        let held_bytes = self.pool().source.held_bytes();
         let mut slow_path = SlowPath::new(&mut *self);
         let capacity_bytes = slow_path.capacity_bytes();
         if bytes > capacity_bytes {
@@ -186,12 +186,15 @@ pub trait SharedCalls: PoolLock + Sized {
                 capacity_bytes,
             });
         }
+        if bytes > 0 {
+            slow_path.ask_for_room()?;
+        }
         let lacking = bytes.saturating_sub(slow_path.spare_bytes());
         if lacking == 0 {
             return Ok(());
         }
         if lacking <= slow_path.idle_bytes() {
-            slow_path.trim(held_bytes - lacking)?;
+            slow_path.trim(slow_path.held_bytes() - lacking)?;
             if bytes <= slow_path.spare_bytes() {
                 return Ok(());
             }
@@ -211,7 +214,9 @@ pub trait SharedCalls: PoolLock + Sized {
         let pages = pool.source.backend.pages();
         let size = request.rounded_size(pages.ok_or(Error::Unsupported("pages"))?.page_size())?;
         pool.tags.prepare(request.tag_name())?;
-        self.make_room(size)?;
+        if size > SlowPath::new(&mut *self).spare_bytes() {
+            self.make_room(size)?;
+        }
         self.pool().charge_pending(size, size)?;
         let made = create_in_place_of_idle(self, size);
         let pool = self.parts().0;

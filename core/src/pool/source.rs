@@ -54,6 +54,11 @@ impl Accounts {
         error
     }
 
+    /// A trim ends a phase of the workload, so the next is not planned for as if it were as large.
+    pub fn note_trimmed(&mut self) {
+        self.handed_out.forget_peak_above(self.held.current());
+    }
+
     pub fn gauges(&mut self) -> [&mut Gauge; 5] {
         [
             &mut self.requested,
@@ -105,7 +110,7 @@ impl<B: Backend, C: Budgeting> Supply for Source<B, C> {
     }
 
     fn live_peak_bytes(&self) -> u64 {
-        self.accounts.handed_out.peak_ever()
+        self.accounts.handed_out.remembered_peak()
     }
 
     fn live_bytes(&self) -> u64 {

@@ -9,6 +9,11 @@ use stowmem_sim::{Call, Fault};
 
 const DEVICE: u64 = 4 * GIB;
 
+/// With a fixed slack, chunks have one usual size until memory is tight.
+fn frugal() -> Heap<stowmem_core::Growing> {
+    Heap::new().slack_percent(8)
+}
+
 /// The size of the chunks inside a new block of `size`.
 fn probe(pool: &mut Paged, size: u64) -> u64 {
     let block = pool.alloc(size).unwrap();
@@ -33,7 +38,7 @@ struct Tight {
 
 /// A heap with 1% of the device left, and a hole whose two parts were freed under `marks`.
 fn tight(marks: [Mark; 2]) -> Tight {
-    let (mut pool, usual) = grown(Heap::new());
+    let (mut pool, usual) = grown(frugal());
     let parts = [3, 5].map(|chunks| pool.alloc(chunks * usual).unwrap());
     let hole = parts[0].address()..span(&parts[1]).end;
     let left = DEVICE - pool.stats().held_bytes.current;
@@ -53,14 +58,14 @@ fn tight(marks: [Mark; 2]) -> Tight {
 
 #[test]
 fn a_full_device_has_about_a_thousand_chunks_and_a_young_heap_smaller_ones() {
-    let (_, usual) = grown(Heap::new());
+    let (_, usual) = grown(frugal());
     assert!((DEVICE / 4096..=DEVICE / 256).contains(&usual), "{usual}");
-    assert!(probe(&mut paged(DEVICE), 8 * MIB) < usual);
+    assert!(probe(&mut Pool::new(frugal(), Spy::new(DEVICE)), 8 * MIB) < usual);
 }
 
 #[test]
 fn usual_chunks_stop_growing_on_a_vast_device() {
-    let mut pool = paged(4096 * GIB);
+    let mut pool = Pool::new(frugal(), Spy::new(4096 * GIB));
     let _ballast = pool.alloc(256 * GIB).unwrap();
     assert!((8 * MIB..=256 * MIB).contains(&probe(&mut pool, GIB)));
 }
@@ -73,42 +78,68 @@ fn a_vast_block_has_about_a_hundred_chunks() {
 }
 
 #[test]
-fn only_a_huge_block_of_moved_memory_on_a_half_empty_device_has_larger_chunks() {
-    let (mut pool, usual) = grown(Heap::new());
-    assert_eq!(probe(&mut pool, 512 * MIB), usual);
+fn by_default_chunks_start_large_and_shrink_as_the_device_fills() {
+    let mut pool = paged(DEVICE);
+    let sizes = [(); 7].map(|()| probe(&mut pool, 512 * MIB));
+    assert!(sizes.is_sorted_by(|a, b| a >= b), "{sizes:?}");
+    assert!(
+        (DEVICE / 256..=DEVICE / 64).contains(&sizes[0]),
+        "{sizes:?}"
+    );
+    assert!(
+        (DEVICE / 2048..=DEVICE / 512).contains(&sizes[6]),
+        "{sizes:?}"
+    );
+}
 
-    // It frees blocks a quarter of its size, which live ones keep apart.
-    let moved = |blocks: usize, size: u64| {
-        let mut pool = paged(DEVICE);
-        for block in fenced(&mut pool, &vec![size / 4; blocks], 4 * MIB) {
-            pool.free(block).unwrap();
-        }
-        probe(&mut pool, size)
-    };
-    assert!((2 * usual..=DEVICE / 128).contains(&moved(4, GIB)));
-    assert_eq!(moved(10, GIB), usual);
-    assert!(moved(64, 64 * MIB) <= 8 * MIB);
+#[test]
+fn by_default_a_small_blocks_chunk_runs_on_to_serve_the_next_ones() {
+    let mut pool = paged(DEVICE);
+    let _ballast = pool.alloc(GIB).unwrap();
+    let creates = pool.backend().sim.calls(Call::Create);
+    let _blocks = [(); 64].map(|()| pool.alloc(MIB).unwrap());
+    assert!(pool.backend().sim.calls(Call::Create) - creates <= 16);
+    assert!(pool.stats().idle_bytes() <= GIB / 100);
+}
+
+#[test]
+fn a_hole_that_can_grow_is_spent_after_a_larger_one_that_cannot() {
+    let mut pool = Pool::new(frugal(), Spy::new(DEVICE));
+    let inner = fenced(&mut pool, &[64 * MIB], MIB).remove(0);
+    let last = pool.alloc(8 * MIB).unwrap();
+    let [inner, _] = [inner, last].map(|block| vacate(&mut pool, block));
+    assert_eq!(pool.alloc(8 * MIB).unwrap().address(), inner.start);
+}
+
+#[test]
+fn timelines_that_grow_in_turn_each_keep_their_blocks_together() {
+    let mut pool = Pool::new(frugal(), Spy::new(DEVICE));
+    let [a, b, next_a, next_b] = [A, B, A, B].map(|it| pool.alloc(on(it, 8 * MIB)).unwrap());
+    assert_eq!(
+        [span(&a).end, span(&b).end],
+        [next_a.address(), next_b.address()]
+    );
+    pool.check().unwrap();
 }
 
 #[test]
 fn small_blocks_are_backed_a_page_at_a_time() {
-    let (mut pool, _) = grown(Heap::new());
+    let (mut pool, _) = grown(frugal());
     let block = pool.alloc(3 * PAGE).unwrap();
     assert_eq!(pool.backend().chunks(span(&block)), [PAGE; 3]);
 }
 
 #[test]
-fn chunks_end_with_their_block_and_only_a_large_one_leaves_out_the_shared_page() {
-    let (_, usual) = grown(Heap::new());
+fn chunks_end_with_their_blocks_last_page() {
+    let (_, usual) = grown(frugal());
     let (half, most) = (usual / 2, usual / 4 * 3);
     for (tail, chunks) in [
         (most, vec![usual, most]),
-        (most + KIB, vec![usual, most, PAGE]),
+        (most + KIB, vec![usual, most + PAGE]),
         (half - KIB, vec![usual, half]),
-        (half + KIB, vec![usual, half, PAGE]),
         (KIB, vec![usual, PAGE]),
     ] {
-        let (mut pool, _) = grown(Heap::new());
+        let (mut pool, _) = grown(frugal());
         let block = pool.alloc(usual + tail).unwrap();
         assert_eq!(pool.backend().chunks(span(&block)), chunks, "{tail}");
         pool.check().unwrap();
@@ -117,7 +148,7 @@ fn chunks_end_with_their_block_and_only_a_large_one_leaves_out_the_shared_page()
 
 #[test]
 fn chunks_shrink_only_when_much_is_stranded_in_holes_smaller_than_one() {
-    let (_, usual) = grown(Heap::new());
+    let (_, usual) = grown(frugal());
     let (much, little) = (DEVICE / 16, DEVICE / 512);
     for (hole, total, trimmed, shrinks) in [
         (usual / 2, much, false, true),
@@ -126,7 +157,7 @@ fn chunks_shrink_only_when_much_is_stranded_in_holes_smaller_than_one() {
         (usual, much, false, false),
         (2 * usual, much, false, false),
     ] {
-        let (mut pool, _) = grown(Heap::new().slack_percent(100));
+        let (mut pool, _) = grown(frugal().slack_percent(100));
         for block in fenced(&mut pool, &vec![hole; (total / hole) as usize], MIB) {
             pool.free(block).unwrap();
         }
@@ -145,9 +176,9 @@ fn chunks_shrink_only_when_much_is_stranded_in_holes_smaller_than_one() {
 
 #[test]
 fn idle_chunks_are_moved_if_they_are_about_the_right_size_and_otherwise_replaced() {
-    let (_, usual) = grown(Heap::new());
+    let (_, usual) = grown(frugal());
     for (hole, replaced) in [(usual, 0), (usual / 2, 0), (usual / 4, 8)] {
-        let (mut pool, _) = grown(Heap::new().slack_percent(0));
+        let (mut pool, _) = grown(frugal().slack_percent(0));
         for block in fenced(&mut pool, &vec![hole; (2 * usual / hole) as usize], MIB) {
             pool.free(block).unwrap();
         }
@@ -162,7 +193,7 @@ fn idle_chunks_are_moved_if_they_are_about_the_right_size_and_otherwise_replaced
 fn chunks_are_fine_near_the_ceiling_and_not_before() {
     let Tight { usual, fine, .. } = tight([Mark::IDLE; 2]);
     assert!((DEVICE / 32768..=usual / 4).contains(&fine), "{fine}");
-    let (mut pool, _) = grown(Heap::new());
+    let (mut pool, _) = grown(frugal());
     let _most = pool.alloc(2500 * MIB).unwrap();
     assert_eq!(probe(&mut pool, 32 * MIB), usual);
 }
@@ -219,7 +250,7 @@ fn a_chunk_that_is_busy_or_partly_live_is_never_swapped() {
 
 #[test]
 fn far_from_the_ceiling_no_chunk_is_swapped() {
-    let (mut pool, usual) = grown(Heap::new());
+    let (mut pool, usual) = grown(frugal());
     let block = fenced(&mut pool, &[4 * usual], MIB).remove(0);
     pool.free(block).unwrap();
     let calls = pool.backend().sim.total_calls();
@@ -254,7 +285,7 @@ fn near_the_ceiling_large_idle_chunks_are_not_moved_under_a_new_block() {
 
 #[test]
 fn the_last_pages_of_a_shared_device_are_found_in_a_few_calls() {
-    let (mut pool, usual) = grown(Heap::new());
+    let (mut pool, usual) = grown(frugal());
     let left = usual + usual / 2 + PAGE;
     let taken = DEVICE - pool.stats().held_bytes.current - left;
     let _theirs = pool.backend().acquire(Request::new(taken)).unwrap();
@@ -270,7 +301,7 @@ fn the_last_pages_of_a_shared_device_are_found_in_a_few_calls() {
 
 #[test]
 fn a_refused_chunk_is_asked_for_once_more_and_then_halved() {
-    let (mut pool, usual) = grown(Heap::new());
+    let (mut pool, usual) = grown(frugal());
     for nth in [0, 1] {
         let fault = Fault::nth(nth).of(Call::Create).with_error(FULL);
         pool.backend().sim.inject(fault);
@@ -281,7 +312,7 @@ fn a_refused_chunk_is_asked_for_once_more_and_then_halved() {
 
 #[test]
 fn a_refusal_lowers_the_ceiling_until_the_heap_has_grown_past_it() {
-    let (mut pool, usual) = grown(Heap::new());
+    let (mut pool, usual) = grown(frugal());
     let spare = fenced(&mut pool, &[usual], MIB).remove(0);
     let hole = vacate(&mut pool, spare);
     let fault = Fault::nth(1).of(Call::Create).with_error(FULL);
@@ -294,7 +325,7 @@ fn a_refusal_lowers_the_ceiling_until_the_heap_has_grown_past_it() {
 
 #[test]
 fn a_driver_error_is_not_taken_for_a_full_device() {
-    let (mut pool, usual) = grown(Heap::new());
+    let (mut pool, usual) = grown(frugal());
     pool.backend().sim.inject(Fault::nth(0).of(Call::Create));
     assert!(matches!(pool.alloc(usual), Err(Error::Backend(_))));
 }
@@ -302,7 +333,7 @@ fn a_driver_error_is_not_taken_for_a_full_device() {
 #[test]
 fn near_the_ceiling_a_block_takes_the_end_of_its_hole_that_leaves_more_chunks_free() {
     for (ballast, kept_chunks) in [(MIB, 2), (2800 * MIB, 1)] {
-        let (mut pool, usual) = grown(Heap::new().small_below(0));
+        let (mut pool, usual) = grown(frugal().small_below(0));
         pool.scoped(8 * usual, |_, _| ()).unwrap();
         let [hole, _fence] = [8 * usual - PAGE, PAGE].map(|size| pool.alloc(size).unwrap());
         let _most = [ballast, 64 * MIB].map(|size| pool.alloc(size).unwrap());

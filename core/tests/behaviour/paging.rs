@@ -158,7 +158,7 @@ fn a_drop_gives_back_every_chunk_and_address_that_it_can() {
 
 #[test]
 fn a_full_table_of_chunks_is_an_error_that_takes_nothing() {
-    let mut pool = Pool::new(Heap::<Fixed<32, 2>>::new(), Spy::new(GIB));
+    let mut pool = Pool::new(Heap::<Fixed<32, 2>>::new().slack_percent(8), Spy::new(GIB));
     let full = Error::BookkeepingFull { what: "chunks" };
     assert_eq!(pool.alloc(3 * PAGE), Err(full));
     assert_eq!(pool.backend().sim.held_bytes(), 0);

@@ -30,7 +30,8 @@ fn empty_segments_go_back_only_when_growth_would_pass_the_slack() {
 #[test]
 fn a_new_segment_within_the_slack_is_preferred_to_a_wait() {
     for (slack, waits) in [(50, 0), (0, 1)] {
-        let mut pool = pool(Heap::new().slack_percent(slack), GIB);
+        let heap = Heap::new().slack_percent(slack).wait_only_when_full(false);
+        let mut pool = pool(heap, GIB);
         let [_live, busy] = [64 * MIB, 8 * MIB].map(|size| pool.alloc(size).unwrap());
         pool.free_after(busy, Mark::new(A, 1)).unwrap();
         let mut progress = Waits::default();

@@ -42,7 +42,7 @@
 // A Vulkan device, with the settings that `vulkan` points to.
 #define STOWMEM_BACKEND_VULKAN 5
 
-// Grow past the slack, rather than make one stream wait for another.
+// Grow past the slack, rather than make one stream wait for another. That is the default.
 #define STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL 1
 
 // A slack of 0, which `slack_percent` can't say. Leave that field unset.
@@ -50,6 +50,14 @@
 
 // For debugging: fill new memory with 0xff and freed memory with 0xfe, in stream order.
 #define STOWMEM_DEVICE_POISON 4
+
+// Ask the driver nothing about borrowed streams. You promise that each lives until the memory
+// that it allocated has been freed and the work on that has ended, and that you announce
+// captures with `stowmem_device_announce_capture`.
+#define STOWMEM_DEVICE_TRUST_STREAMS 8
+
+// Past the slack, make one stream wait for another's freed memory rather than grow.
+#define STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY 16
 
 // An event for ordering only: the cheapest.
 #define STOWMEM_EVENT_ORDERING 0
@@ -177,6 +185,9 @@ typedef struct stowmem_buffer stowmem_buffer;
 
 // A pool's part in a capture that you began yourself.
 typedef struct stowmem_capture stowmem_capture;
+
+// Word that some stream of a device may be captured.
+typedef struct stowmem_capture_notice stowmem_capture_notice;
 
 // One backend's memory, and the streams that use it.
 typedef struct stowmem_device stowmem_device;
@@ -458,6 +469,8 @@ typedef struct stowmem_device_options {
   const struct stowmem_backend *custom;
   // For `STOWMEM_BACKEND_VULKAN`. Null means the defaults.
   const struct stowmem_vulkan_options *vulkan;
+  // The bytes of a CUDA device to leave free, for cuBLAS, NCCL and the like.
+  uint64_t headroom_bytes;
 } stowmem_device_options;
 
 // A time during a buffer's life when others may have its memory. It never grows.
@@ -938,6 +951,15 @@ stowmem_status stowmem_capture_end(const struct stowmem_capture *capture);
 // Says that the graph will not be launched again. Its temporaries go back once the work that is
 // queued on the device by now has ended. It ends the capture first, if need be. Null is ignored.
 stowmem_status stowmem_capture_close(struct stowmem_capture *capture);
+
+// Says that you may capture streams of the device, with no pool of ours, until the notice is closed.
+// Meanwhile trusted streams are treated as borrowed ones are, and a call that would wait for the
+// whole device gives `STOWMEM_CAPTURING`. `stowmem_capture_announce` needs no such notice.
+stowmem_status stowmem_device_announce_capture(const struct stowmem_device *device,
+                                               struct stowmem_capture_notice **out);
+
+// Says that the captures have ended. Null is ignored.
+stowmem_status stowmem_capture_notice_close(struct stowmem_capture_notice *notice);
 
 // As `stowmem_stream_alloc`, for `count` elements of `size` bytes, all zero. Memory that the host
 // can touch is zero when this returns, for which it waits for the stream's queued work. Other

@@ -4,7 +4,8 @@ use crate::args::give_handle;
 use crate::device::{
     STOWMEM_BACKEND_CUDA, STOWMEM_BACKEND_CUDA_ASYNC, STOWMEM_BACKEND_CUDA_PLAIN,
     STOWMEM_BACKEND_HOST, STOWMEM_BACKEND_VULKAN, STOWMEM_DEVICE_NO_SLACK, STOWMEM_DEVICE_POISON,
-    STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL, stowmem_device, stowmem_device_options,
+    STOWMEM_DEVICE_TRUST_STREAMS, STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL,
+    STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY, stowmem_device, stowmem_device_options,
 };
 use crate::status::{Failure, guard, stowmem_status};
 use std::env::{self, VarError};
@@ -93,6 +94,7 @@ impl Conf {
                 }
             }
             "limit" => options.limit_bytes = size_of_text(value)?,
+            "headroom" => options.headroom_bytes = size_of_text(value)?,
             "spill_to_host" => options.spill_to_host_bytes = size_of_text(value)?,
             "spill_file_limit" => options.spill_file_limit_bytes = size_of_text(value)?,
             "spill_to_dir" => {
@@ -106,7 +108,19 @@ impl Conf {
                     options.flags |= STOWMEM_DEVICE_NO_SLACK;
                 }
             }
-            "wait_only_when_full" => options.flags |= switched(STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL)?,
+            "wait_only_when_full" => {
+                options.flags |= match switched(STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL)? {
+                    0 => STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY,
+                    flag => flag,
+                }
+            }
+            "streams" => {
+                options.flags |= match value {
+                    "careful" => 0,
+                    "trusted" => STOWMEM_DEVICE_TRUST_STREAMS,
+                    _ => return Err("careful or trusted"),
+                }
+            }
             "poison" => options.flags |= switched(STOWMEM_DEVICE_POISON)?,
             "peers" => {
                 for peer in value.split('+') {
@@ -117,8 +131,8 @@ impl Conf {
             }
             _ => {
                 return Err(
-                    "backend, limit, slack, wait_only_when_full, poison, peers, spill_to_host, \
-                     spill_to_dir or spill_file_limit as the key",
+                    "backend, limit, headroom, streams, slack, wait_only_when_full, poison, peers, \
+                     spill_to_host, spill_to_dir or spill_file_limit as the key",
                 );
             }
         }
@@ -147,6 +161,15 @@ mod tests {
             Conf::parse("poison=true").unwrap().options.flags,
             STOWMEM_DEVICE_POISON
         );
+        let Conf { options, .. } =
+            Conf::parse("streams=trusted,wait_only_when_full=false,headroom=1GiB").unwrap();
+        assert_eq!(
+            (options.flags, options.headroom_bytes),
+            (
+                STOWMEM_DEVICE_TRUST_STREAMS | STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY,
+                1 << 30
+            )
+        );
         let Conf { options, peers, .. } = Conf::parse(text).unwrap();
         assert_eq!(options.backend, STOWMEM_BACKEND_HOST);
         assert_eq!((options.limit_bytes, peers), (3 << 29, vec![0, 3]));
@@ -170,6 +193,7 @@ mod tests {
             ("limit=1GiB,limit=2GiB", "limit is set twice"),
             ("spill_to_host=8G", "such as 20GiB"),
             ("spill_to_dir=", "expected a folder"),
+            ("streams=yes", "careful or trusted"),
             ("slack=1.5", "whole percentage"),
             ("peers=64", "from 0 to 63"),
             ("backend=tpu", "cuda-plain"),

@@ -8,6 +8,7 @@ use crate::process::{Birth, process};
 use crate::record::recording_of;
 use crate::shortage::HandlerSlot;
 use crate::status::{Failure, guard, stowmem_status};
+use crate::trusted::TrustedStreams;
 use crate::vulkan::{VulkanDriver, stowmem_vulkan_options};
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
@@ -29,12 +30,19 @@ pub const STOWMEM_BACKEND_CUSTOM: u32 = 4;
 /// A Vulkan device, with the settings that `vulkan` points to.
 pub const STOWMEM_BACKEND_VULKAN: u32 = 5;
 
-/// Grow past the slack, rather than make one stream wait for another.
+/// Grow past the slack, rather than make one stream wait for another. That is the default.
 pub const STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL: u32 = 1;
 /// A slack of 0, which `slack_percent` can't say. Leave that field unset.
 pub const STOWMEM_DEVICE_NO_SLACK: u32 = 2;
 /// For debugging: fill new memory with 0xff and freed memory with 0xfe, in stream order.
 pub const STOWMEM_DEVICE_POISON: u32 = 4;
+
+/// Ask the driver nothing about borrowed streams. You promise that each lives until the memory
+/// that it allocated has been freed and the work on that has ended, and that you announce
+/// captures with `stowmem_device_announce_capture`.
+pub const STOWMEM_DEVICE_TRUST_STREAMS: u32 = 8;
+/// Past the slack, make one stream wait for another's freed memory rather than grow.
+pub const STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY: u32 = 16;
 
 /// One backend's memory, and the streams that use it.
 pub struct stowmem_device {
@@ -43,6 +51,7 @@ pub struct stowmem_device {
     pub(crate) handler: Option<HandlerSlot>,
     /// Whether it is one of those behind `stowmem_malloc`, which are never closed.
     pub(crate) is_plugin: bool,
+    pub(crate) trusted_streams: TrustedStreams,
     birth: Birth,
     pub(crate) driver: Driver,
 }
@@ -107,6 +116,8 @@ pub struct stowmem_device_options {
     pub custom: *const stowmem_backend,
     /// For `STOWMEM_BACKEND_VULKAN`. Null means the defaults.
     pub vulkan: *const stowmem_vulkan_options,
+    /// The bytes of a CUDA device to leave free, for cuBLAS, NCCL and the like.
+    pub headroom_bytes: u64,
 }
 
 // SAFETY: it is numbers and raw pointers in whole words, after its size.
@@ -122,6 +133,7 @@ impl stowmem_device {
             device,
             handler,
             is_plugin: false,
+            trusted_streams: TrustedStreams::new(),
             birth: Birth::now(),
             driver,
         }
@@ -138,7 +150,7 @@ impl stowmem_device {
 impl stowmem_device_options {
     fn cuda(&self, source: Option<Source>) -> Result<(DeviceBuilder, Driver), Failure> {
         process().claim_driver()?;
-        let mut cuda = Cuda::builder(index_of(self.ordinal)?);
+        let mut cuda = Cuda::builder(index_of(self.ordinal)?).headroom(self.headroom_bytes);
         if let Some(source) = source {
             cuda = cuda.source(source);
         }
@@ -153,6 +165,9 @@ impl stowmem_device_options {
             _ if !self.vulkan.is_null() && self.backend != STOWMEM_BACKEND_VULKAN => Err(
                 Failure::invalid("vulkan is set, but backend is not STOWMEM_BACKEND_VULKAN"),
             ),
+            STOWMEM_BACKEND_HOST.. if self.headroom_bytes != 0 => Err(Failure::invalid(
+                "headroom is set, but the backend is not CUDA",
+            )),
             STOWMEM_BACKEND_CUSTOM => {
                 // SAFETY: the caller's promise.
                 let custom = Arc::new(unsafe { CustomBackend::new(self.custom) }?);
@@ -199,9 +214,18 @@ impl stowmem_device_options {
     /// # Safety
     /// The pointers are null or valid.
     pub(crate) unsafe fn open(&self) -> Result<stowmem_device, Failure> {
-        let known =
-            STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL | STOWMEM_DEVICE_NO_SLACK | STOWMEM_DEVICE_POISON;
+        let known = STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL
+            | STOWMEM_DEVICE_NO_SLACK
+            | STOWMEM_DEVICE_POISON
+            | STOWMEM_DEVICE_TRUST_STREAMS
+            | STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY;
         known_flags(self.flags.into(), known.into())?;
+        let waiting = STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL | STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY;
+        if self.flags & waiting == waiting {
+            return Err(Failure::invalid(
+                "STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY is set beside STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL",
+            ));
+        }
         let has_no_slack = self.flags & STOWMEM_DEVICE_NO_SLACK != 0;
         if has_no_slack && self.slack_percent != 0 {
             return Err(Failure::invalid(
@@ -216,7 +240,11 @@ impl stowmem_device_options {
         let mut builder = unsafe { self.add_tiers(builder) }?
             .on_shortage(move |shortage| asked.ask(shortage))
             .poison(self.flags & STOWMEM_DEVICE_POISON != 0)
-            .wait_only_when_full(self.flags & STOWMEM_DEVICE_WAIT_ONLY_WHEN_FULL != 0);
+            .wait_only_when_full(self.flags & STOWMEM_DEVICE_WAIT_TO_SAVE_MEMORY == 0);
+        if self.flags & STOWMEM_DEVICE_TRUST_STREAMS != 0 {
+            // SAFETY: the flag makes the same promises.
+            builder = unsafe { builder.trust_streams() };
+        }
         if self.limit_bytes != 0 {
             builder = builder.limit(limit_of(self.limit_bytes));
         }

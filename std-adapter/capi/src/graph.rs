@@ -39,6 +39,15 @@ impl Kind for stowmem_capture {
     const NAME: &str = "the capture";
 }
 
+/// Word that some stream of a device may be captured.
+pub struct stowmem_capture_notice {
+    _notice: stowmem::CaptureNotice,
+}
+
+impl Kind for stowmem_capture_notice {
+    const NAME: &str = "the notice of a capture";
+}
+
 /// Makes a pool that holds nothing yet. Its memory has the tag and the budget of `request`, which
 /// may be null, and sleeps with that tag.
 #[unsafe(no_mangle)]
@@ -191,4 +200,29 @@ pub extern "C" fn stowmem_capture_end(capture: *const stowmem_capture) -> stowme
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_capture_close(capture: *mut stowmem_capture) -> stowmem_status {
     close(capture)
+}
+
+/// Says that you may capture streams of the device, with no pool of ours, until the notice is closed.
+/// Meanwhile trusted streams are treated as borrowed ones are, and a call that would wait for the
+/// whole device gives `STOWMEM_CAPTURING`. `stowmem_capture_announce` needs no such notice.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_device_announce_capture(
+    device: Option<&stowmem_device>,
+    out: *mut *mut stowmem_capture_notice,
+) -> stowmem_status {
+    let announce = || {
+        Ok(stowmem_capture_notice {
+            _notice: device_of(device)?.announce_capture(),
+        })
+    };
+    // SAFETY: A3.
+    unsafe { create(out, announce) }
+}
+
+/// Says that the captures have ended. Null is ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn stowmem_capture_notice_close(
+    notice: *mut stowmem_capture_notice,
+) -> stowmem_status {
+    close(notice)
 }

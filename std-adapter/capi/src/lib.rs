@@ -37,6 +37,7 @@ mod spill;
 mod stats;
 mod status;
 mod stream;
+mod trusted;
 mod version;
 mod vulkan;
 mod waiting;

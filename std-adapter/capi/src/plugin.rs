@@ -97,8 +97,12 @@ unsafe fn on_foreign<T>(
         Ok(Some(Err(Error::StaleHandle | Error::Capturing)) | None) | Err(_) => {}
         Ok(Some(outcome)) => return Ok(outcome?),
     }
+    let device = device(ordinal)?;
     // SAFETY: the stream is live now, and its handle is used only in calls that pass `raw`.
-    let stream = unsafe { device(ordinal)?.device.borrow_stream(raw) }?;
+    let stream = unsafe { device.device.borrow_stream(raw) }?;
+    if stream.is_trusted() && !stream.is_captured_by_pool() {
+        device.trusted_streams.keep(&stream);
+    }
     // A thread that is ending can do without, and so can a shortage handler.
     let _ = RECENT.try_with(|recent| {
         let Ok(mut recent) = recent.try_borrow_mut() else {
@@ -125,11 +129,17 @@ unsafe fn on_stream<T>(
     catch(
         #[inline(always)]
         move || {
-            if stream.is_null() {
-                Ok(call(device(ordinal)?.device.default_stream())?)
+            let (device, raw) = (device(ordinal)?, RawStream(stream as u64));
+            let known = if stream.is_null() {
+                Some(device.device.default_stream())
             } else {
+                device.trusted_streams.get(raw)
+            };
+            match known.map(&call) {
+                // The capture may have been announced through another handle of ours.
                 // SAFETY: the caller promises a live stream.
-                unsafe { on_foreign(ordinal, RawStream(stream as u64), call) }
+                None | Some(Err(Error::Capturing)) => unsafe { on_foreign(ordinal, raw, call) },
+                Some(outcome) => Ok(outcome?),
             }
         },
     )

@@ -27,12 +27,18 @@ impl Stream {
     /// The backend's.
     pub fn reads<'a>(&self, memory: impl Into<View<'a>>) -> Result<u64, Error> {
         let memory = memory.into();
+        memory.tracker.expose();
+        self.ready_to_read(memory)
+    }
+
+    /// As [`Stream::reads`], for work of ours.
+    pub(crate) fn ready_to_read(&self, memory: View<'_>) -> Result<u64, Error> {
         if self.is_for_capture() {
             return capture_of(self)?.note_use(self, memory, Access::Read);
         }
         self.enter()?;
         memory.tracker.read_on(self)?;
-        Ok(memory.address())
+        Ok(memory.span.address)
     }
 
     /// As [`Stream::reads`], for work that writes. It will come after earlier reads too.
@@ -40,13 +46,32 @@ impl Stream {
     /// # Errors
     /// The backend's.
     pub fn writes<'a>(&self, memory: impl Into<ViewMut<'a>>) -> Result<u64, Error> {
-        let memory = memory.into();
+        let mut memory = memory.into();
+        memory.tracker.expose();
+        self.ready_to_write(&mut memory)
+    }
+
+    /// Has `queue` queue a write of ours to `memory`, at the address that it is given.
+    pub(crate) fn write(
+        &self,
+        memory: &mut ViewMut<'_>,
+        queue: impl FnOnce(u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        queue(self.ready_to_write(memory)?)?;
+        if !self.is_for_capture() {
+            memory.tracker.note_written();
+        }
+        Ok(())
+    }
+
+    fn ready_to_write(&self, memory: &mut ViewMut<'_>) -> Result<u64, Error> {
         if self.is_for_capture() {
-            return capture_of(self)?.note_use(self, View::from(&memory), Access::Write);
+            memory.tracker.expose();
+            return capture_of(self)?.note_use(self, View::from(&*memory), Access::Write);
         }
         self.enter()?;
         memory.tracker.write_on(self)?;
-        Ok(memory.address())
+        Ok(memory.span.address)
     }
 
     /// Queues the setting of every byte to `byte`.
@@ -59,12 +84,12 @@ impl Stream {
         let Ok(copies) = self.copies() else {
             return (to.write_on_host(|bytes| bytes.fill(byte))).map_err(for_want_of_copies);
         };
-        let address = self.writes(&mut to)?;
-        if to.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: the range is this device's and live, and its uses are ordered and outlived.
-        unsafe { copies.fill(self.raw(), address, byte, to.len()) }
+        let len = to.len();
+        self.write(&mut to, |address| match len {
+            0 => Ok(()),
+            // SAFETY: the range is this device's and live, and its uses are ordered and outlived.
+            _ => unsafe { copies.fill(self.raw(), address, byte, len) },
+        })
     }
 
     /// Fails if a request may never block, and [`Stream::fill`] could wait on the host.
@@ -109,7 +134,8 @@ impl Buffer {
             return;
         }
         // Its owner may have destroyed a borrowed stream by now.
-        let may_touch = |stream: &&Stream| passed || !stream.is_borrowed();
+        let may_touch =
+            |stream: &&Stream| (passed || !stream.is_borrowed()) && stream.enter().is_ok();
         let stream = self.tracker.only().filter(may_touch).cloned();
         let stream = stream.unwrap_or_else(|| self.device().0);
         // A free can't fail, so on an error the memory just keeps its bytes.

@@ -6,10 +6,18 @@
 //! U2. An ordered reader's queue comes after the last write.
 //! U3. The caller may queue work that we don't see on the allocating stream, and on
 //!     any whose use they recorded, until the memory is freed.
+//! U4. They can't while they have not been given its address. Until then a write of ours is
+//!     followed by an event, and readers wait for that and not for the writer's later work.
 
 use crate::sys::Mutex;
 use crate::timeline::Fence;
 use crate::{Error, Stream};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// In place of an epoch: the last write may be anywhere in the writer's queue.
+const UNKNOWN: u64 = 0;
+/// The same, for good, since the caller has the address.
+const EXPOSED: u64 = u64::MAX;
 
 pub(crate) struct AccessTracker {
     /// The stream that allocated the memory, which keeps its device alive.
@@ -17,6 +25,9 @@ pub(crate) struct AccessTracker {
     /// The stream that wrote last, unless that is `home`.
     writer: Option<Stream>,
     readers: Mutex<Vec<Reader>>,
+    /// The writer's epoch that covers the last write (U4). Relaxed: whoever queues work on
+    /// an address orders that against other threads' reads themselves.
+    written_by: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -33,6 +44,41 @@ impl AccessTracker {
             home,
             writer: None,
             readers: Mutex::new(Vec::new()),
+            written_by: AtomicU64::new(EXPOSED),
+        }
+    }
+
+    /// For memory that calls [`AccessTracker::expose`] wherever it gives its address out.
+    #[inline]
+    pub fn unexposed(home: Stream) -> Self {
+        let mut tracker = Self::new(home);
+        *tracker.written_by.get_mut() = UNKNOWN;
+        tracker
+    }
+
+    #[inline]
+    pub fn expose(&self) {
+        // Threads that share a buffer would otherwise fight over its cache line.
+        if self.written_by.load(Relaxed) != EXPOSED {
+            self.written_by.store(EXPOSED, Relaxed);
+        }
+    }
+
+    /// Says that the write which the writer was readied for has been queued, during a call that passed it.
+    pub fn note_written(&mut self) {
+        let writer = self.writer();
+        if self.written_by.load(Relaxed) == UNKNOWN && writer.enter_uncaptured().is_ok() {
+            *self.written_by.get_mut() = writer
+                .timeline()
+                .close(Some(writer.raw()))
+                .unwrap_or(UNKNOWN);
+        }
+    }
+
+    fn last_write(&self) -> Fence {
+        match self.written_by.load(Relaxed) {
+            UNKNOWN | EXPOSED => Fence::now(self.writer().timeline()),
+            epoch => Fence::at(self.writer().timeline(), epoch),
         }
     }
 
@@ -68,6 +114,7 @@ impl AccessTracker {
 
     /// Notes a use that the caller has ordered themselves.
     pub fn record(&self, stream: &Stream) {
+        self.expose();
         if self.writer.is_some() || *stream != self.home {
             self.note(stream, |reader| reader.recorded = true);
         }
@@ -75,10 +122,12 @@ impl AccessTracker {
 
     /// The same uses, for a part of the memory that is tracked apart from now on.
     pub fn fork(&self) -> Self {
+        self.expose();
         Self {
             home: self.home.clone(),
             writer: self.writer.clone(),
             readers: Mutex::new(self.readers.lock().clone()),
+            written_by: AtomicU64::new(EXPOSED),
         }
     }
 
@@ -127,7 +176,7 @@ impl AccessTracker {
         if stream == self.writer() || self.readers.lock().iter().any(is_ordered) {
             return Ok(());
         }
-        stream.order_after(&Fence::now(self.writer().timeline()))?;
+        stream.order_after(&self.last_write())?;
         self.note(stream, |reader| reader.ordered = true);
         Ok(())
     }
@@ -135,6 +184,10 @@ impl AccessTracker {
     /// Readies `stream` to write.
     pub fn write_on(&mut self, stream: &Stream) -> Result<(), Error> {
         self.refuse_temporary()?;
+        let written_by = self.written_by.get_mut();
+        if *written_by != EXPOSED {
+            *written_by = UNKNOWN;
+        }
         if self.readers.get_mut().is_empty() && stream == self.writer() {
             return Ok(());
         }
@@ -164,8 +217,7 @@ impl AccessTracker {
         };
         let fences: Vec<_> = self.readers.lock().iter().filter_map(recorded).collect();
         fences.iter().try_for_each(Fence::wait)?;
-        let timeline = self.writer().timeline();
-        timeline.wait(timeline.open_epoch(), None)
+        self.last_write().wait()
     }
 
     /// Blocks until the host can write.

@@ -33,7 +33,7 @@ impl Stream {
         let attached = self.attached_for(request);
         let request = &request.or_budget(attached.as_ref());
         let outcome = self.alloc_unrecorded(request);
-        record_outcome(self, request, outcome.as_ref().map(Buffer::address));
+        record_outcome(self, request, outcome.as_ref().map(Buffer::own_address));
         let mut buffer = outcome?;
         if let Some(byte) = self
             .first_byte(request.flags)
@@ -135,8 +135,7 @@ impl Stream {
     /// the same for the streams that it is known to have been used on.
     pub fn free(&self, mut buffer: Buffer) {
         if buffer.tracker.only() == Some(self) {
-            // A stream that is being captured can't be given an event, but a drop is always allowed.
-            return buffer.release(self.enter().is_ok());
+            return buffer.release(true);
         }
         buffer.record_use(self);
     }
@@ -174,7 +173,8 @@ impl Stream {
 
     #[cold]
     pub(crate) fn record_event(&self, passed: bool) {
-        // A free can't fail. Without this event, a later one covers the epoch.
+        // A free can't fail, even under capture. Without this event, a later one covers the epoch.
+        let passed = passed && self.enter().is_ok();
         let _ = self.timeline().close(passed.then(|| self.raw()));
     }
 

@@ -21,7 +21,7 @@ impl Buffer {
     #[inline]
     pub(crate) fn new(home: Stream, memory: Option<Memory>, charge: Option<Reservation>) -> Self {
         Self {
-            tracker: AccessTracker::new(home),
+            tracker: AccessTracker::unexposed(home),
             memory,
             charge,
         }
@@ -30,6 +30,13 @@ impl Buffer {
     /// The device address of the first byte: a multiple of 256, and 0 if the buffer is empty.
     #[inline]
     pub fn address(&self) -> u64 {
+        self.tracker.expose();
+        self.own_address()
+    }
+
+    /// The address, for work that is tracked.
+    #[inline]
+    pub(crate) fn own_address(&self) -> u64 {
         self.memory
             .as_ref()
             .map_or(0, |memory| memory.block.address())
@@ -102,5 +109,5 @@ debug_as!(
     Buffer,
     |it| "Buffer({} bytes at {:#x})",
     it.len(),
-    it.address()
+    it.own_address()
 );

@@ -83,7 +83,7 @@ impl<'a> View<'a> {
         self.tracker.wait_for_writes()?;
         if !self.is_empty() {
             // SAFETY: the memory is live, and the host flushes whatever it writes at once.
-            unsafe { access.invalidate(self.address(), self.len()) }?;
+            unsafe { access.invalidate(self.span.address, self.len()) }?;
         }
         // SAFETY: the memory is live and initialised, and any bytes are a `T`. Its
         // writes have ended, and the borrow keeps more from being queued.
@@ -115,9 +115,9 @@ impl<'a> ViewMut<'a> {
         // SAFETY: as for a slice. What shares its granules has the same tracker, and so is idle
         // too. Their bytes are flushed as well, which is why they are made fresh first.
         unsafe {
-            access.invalidate(self.address(), self.len())?;
+            access.invalidate(self.span.address, self.len())?;
             write(bytes.as_mut());
-            access.flush(self.address(), self.len())
+            access.flush(self.span.address, self.len())
         }
     }
 }

@@ -19,6 +19,9 @@ mod stream_list;
 mod trim;
 mod view;
 
+pub use stream_lifecycle::CaptureNotice;
+pub(crate) use stream_lifecycle::disown;
+
 pub(crate) use {access::*, access_tracker::*, capture::*, host_memory::*, recording::*};
 pub use {buffer::Buffer, event::Event, host_memory::Plain, observe::StatsScope};
 pub use {request::Request, shortage::Shortage, stream::Stream, view::View, view::ViewMut};
@@ -58,6 +61,7 @@ pub(crate) struct DeviceState {
     /// has been freed, and loaded with acquire before a request that may need it.
     pub departures: Arc<AtomicU64>,
     pub poison: bool,
+    pub trusts_streams: bool,
     pub workers: Workers,
     pub recorder: Option<Recorder>,
     /// Buffers in raw form. Each keeps its device alive until it is taken back.
@@ -82,6 +86,7 @@ impl DeviceState {
             watchers: Arc::default(),
             departures: Arc::default(),
             poison: false,
+            trusts_streams: false,
             workers: Workers::default(),
             recorder: None,
             parked: Mutex::default(),

@@ -28,6 +28,8 @@ pub(crate) struct StreamInner {
     /// Relaxed: a bit only says to go and look, under the lock that guards its cause.
     pub slow_path_reasons: AtomicU32,
     pub origin: Origin,
+    /// Whether its owner has made the promises of [`DeviceBuilder::trust_streams`](crate::DeviceBuilder::trust_streams).
+    pub is_trusted: bool,
     /// The budget of its attached reservation.
     pub attached: Mutex<Option<Budget>>,
     /// The pool that captures on it, while [`SlowPathReasons::GRAPH`] is set.
@@ -45,8 +47,8 @@ bitflags::bitflags! {
     /// Why a stream's requests leave the fast path, tested with one load.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct SlowPathReasons: u32 {
-        /// The caller made the stream, so the backend is asked about it first.
-        const FOREIGN = 1;
+        /// The stream is borrowed, so the backend may have to be asked about it first.
+        const BORROWED = 1;
         /// The device charges every request to a budget.
         const BUDGET = 1 << 1;
         /// The stream has a reservation attached.
@@ -102,7 +104,7 @@ impl Stream {
 
     /// Whether its owner may destroy it at any time.
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self.0.origin, Origin::Foreign { .. }) && self.0.owner.lock().is_none()
+        self.slow_path_reasons().contains(SlowPathReasons::BORROWED)
     }
 
     /// The stream's device.
@@ -170,44 +172,33 @@ impl Stream {
     pub(crate) fn wait_until_idle(&self) -> Result<(), Error> {
         refuse_in_task()?;
         self.enter_uncaptured()?;
-        let Some(streams) = self.backend().streams() else {
-            return Ok(());
-        };
-        let epoch = self.timeline().advance();
-        // SAFETY: the stream is live during a call that passes it.
-        unsafe { streams.sync_stream(self.raw()) }?;
-        self.timeline().note_finished(epoch);
+        self.timeline().sync(self.raw())
+    }
+
+    /// Starts a call that will touch the stream. A borrowed one is refused while it is being
+    /// captured, or if its handle names another by now, unless it is trusted to be neither.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<(), Error> {
+        let is_vouched_for = || self.0.is_trusted && !self.timeline().gate.has_captures();
+        if self.is_for_capture() || (self.is_borrowed() && !is_vouched_for()) {
+            return self.enter_uncaptured();
+        }
         Ok(())
     }
 
-    /// Starts a call that will touch the stream. The caller's own streams are
-    /// refused while they are being captured, or if the handle names another by now.
-    #[inline]
-    pub(crate) fn enter(&self) -> Result<(), Error> {
-        if self.is_for_capture() {
-            return Err(Error::Capturing);
-        }
-        let Origin::Foreign { id } = self.0.origin else {
-            return Ok(());
-        };
-        let streams = self.streams()?;
-        // SAFETY: whoever made this handle promised a live stream during calls that pass it.
-        match unsafe { streams.stream_status(self.raw()) }? {
-            StreamStatus::Running(now) if now == id => Ok(()),
-            StreamStatus::Running(_) => Err(Error::StaleHandle),
-            _ => Err(Error::Capturing),
-        }
-    }
-
     /// Starts a call that can't be captured, whoever's the stream is.
+    #[inline(never)]
     pub(crate) fn enter_uncaptured(&self) -> Result<(), Error> {
-        self.enter()?;
-        let (Origin::Ours, Some(streams)) = (self.0.origin, self.backend().streams()) else {
-            return Ok(());
+        let (id, streams) = match (self.0.origin, self.backend().streams()) {
+            _ if self.is_for_capture() => return Err(Error::Capturing),
+            (Origin::Default, _) | (_, None) => return Ok(()),
+            (Origin::Foreign { id }, Some(streams)) if !self.0.is_trusted => (Some(id), streams),
+            (_, Some(streams)) => (None, streams),
         };
-        // SAFETY: the stream is ours, and alive.
+        // SAFETY: the stream is ours, or whoever made this handle promised a live one during calls that pass it.
         match unsafe { streams.stream_status(self.raw()) }? {
-            StreamStatus::Running(_) => Ok(()),
+            StreamStatus::Running(now) if id.is_none_or(|id| id == now) => Ok(()),
+            StreamStatus::Running(_) => Err(Error::StaleHandle),
             _ => Err(Error::Capturing),
         }
     }
@@ -219,7 +210,9 @@ impl Stream {
             return Ok(());
         }
         if let Some(streams) = self.shares_events_with(&fence.timeline.backend)
-            && let Some(_) = fence.timeline.signal(fence.epoch, streams, self.raw())?
+            && let Some(_) = fence
+                .timeline
+                .signal(fence.epoch, None, (streams, self.raw()))?
         {
             return Ok(());
         }

@@ -80,9 +80,21 @@ impl Device {
         if matches!(stream.0.origin, Origin::Foreign { .. }) && kept.is_none() {
             *kept = Some(Box::new(owner));
             (stream.timeline()).set_handle((!stream.is_for_capture()).then_some(raw));
+            stream.toggle(SlowPathReasons::BORROWED);
         }
         drop(kept);
         Ok(stream)
+    }
+
+    /// Says that a stream of this device may be captured, by a capture of your own, until the result is
+    /// dropped. Meanwhile [trusted](crate::DeviceBuilder::trust_streams) streams are treated as
+    /// borrowed ones are, and a call that would wait for the whole device gives [`Error::Capturing`].
+    #[must_use = "the announcement ends when it is dropped"]
+    pub fn announce_capture(&self) -> CaptureNotice {
+        self.0.timeline().gate.enter();
+        // Whoever has the lock may have seen no capture, and be recording an event.
+        self.pool().with_timelines(|_| ());
+        CaptureNotice(self.clone())
     }
 
     /// Stands for whichever streams we were not told of. Nothing may be queued on it, and it
@@ -125,6 +137,16 @@ impl Device {
     }
 }
 
+/// See [`Device::announce_capture`].
+#[derive(Debug)]
+pub struct CaptureNotice(Device);
+
+impl Drop for CaptureNotice {
+    fn drop(&mut self) {
+        self.0.0.timeline().gate.leave();
+    }
+}
+
 fn enrol(
     state: &Arc<DeviceState>,
     device: Option<&Device>,
@@ -138,38 +160,43 @@ fn enrol(
     reasons.set(SlowPathReasons::RECORD, state.recorder.is_some());
     match origin {
         Origin::Foreign { id } => {
-            (reasons, foreign_id) = (reasons | SlowPathReasons::FOREIGN, Some(id))
+            (reasons, foreign_id) = (reasons | SlowPathReasons::BORROWED, Some(id))
         }
         Origin::Graph => reasons = SlowPathReasons::GRAPH,
         Origin::Default | Origin::Ours => {}
     }
-    let inner = state.pool.enrol(raw, foreign_id, |slot, id| StreamInner {
-        timeline: slot.timeline.clone(),
-        cache: slot.cache.clone(),
-        device_state: state.clone(),
-        slow_path_reasons: AtomicU32::new(reasons.bits()),
-        origin,
-        attached: Mutex::default(),
-        capture: Mutex::default(),
-        raw,
-        id,
-        priority,
-        owner: Mutex::default(),
-        device: device.cloned(),
-    });
+    let is_per_thread = (state.backend.streams()).is_some_and(|it| it.is_per_thread(raw));
+    // The id 0 stands for streams that we were not told of.
+    let is_trusted = state.trusts_streams && foreign_id.is_some_and(|id| id != 0) && !is_per_thread;
+    let inner = state
+        .pool
+        .enrol(raw, foreign_id, is_trusted, |slot, id| StreamInner {
+            is_trusted,
+            timeline: slot.timeline.clone(),
+            cache: slot.cache.clone(),
+            device_state: state.clone(),
+            slow_path_reasons: AtomicU32::new(reasons.bits()),
+            origin,
+            attached: Mutex::default(),
+            capture: Mutex::default(),
+            raw,
+            id,
+            priority,
+            owner: Mutex::default(),
+            device: device.cloned(),
+        });
     inner.map(Stream)
 }
 
-impl StreamInner {
-    /// Ends its adoption, and drops its owner.
-    pub fn disown(&self) {
-        let mut kept = self.owner.lock();
-        let owner = kept.take();
-        if owner.is_some() {
-            self.timeline.let_go();
-        }
-        drop(kept);
+/// Ends a stream's adoption, and drops its owner.
+pub(crate) fn disown(stream: &Stream) {
+    let mut kept = stream.0.owner.lock();
+    let owner = kept.take();
+    if owner.is_some() {
+        stream.toggle(SlowPathReasons::BORROWED);
+        stream.timeline().let_go();
     }
+    drop(kept);
 }
 
 impl Drop for StreamInner {

@@ -56,7 +56,7 @@ impl Buffer {
     }
 
     pub(crate) fn span(&self) -> Span {
-        Span::new(self.address(), self.len())
+        Span::new(self.own_address(), self.len())
     }
 }
 
@@ -181,6 +181,7 @@ macro_rules! describe_span {
         impl $view<'_> {
             /// The device address of the first byte.
             pub fn address(&self) -> u64 {
+                self.tracker.expose();
                 self.span.address
             }
 
@@ -200,7 +201,7 @@ macro_rules! describe_span {
             |it| "{}({} bytes at {:#x})",
             stringify!($view),
             it.len(),
-            it.address()
+            it.span.address
         );
     };
 }

@@ -39,15 +39,22 @@ pub trait StreamInternals {
 
     /// Whether a graph pool serves its requests.
     fn is_captured_by_pool(&self) -> bool;
+
+    /// Whether it is a stream of the caller's that is [trusted](crate::DeviceBuilder::trust_streams).
+    fn is_trusted(&self) -> bool;
 }
 
 impl StreamInternals for crate::Stream {
     unsafe fn disown(&self) {
-        self.0.disown();
+        crate::device::disown(self);
     }
 
     fn is_captured_by_pool(&self) -> bool {
         self.is_for_capture()
+    }
+
+    fn is_trusted(&self) -> bool {
+        self.0.is_trusted
     }
 }
 

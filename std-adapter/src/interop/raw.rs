@@ -59,7 +59,7 @@ impl Stream {
         let reasons = self.slow_path_reasons();
         if !request.is_bare()
             || !request.takes_any_block()
-            || !SlowPathReasons::FOREIGN.contains(reasons)
+            || !SlowPathReasons::BORROWED.contains(reasons)
         {
             return self.alloc_parked(request);
         }
@@ -107,27 +107,26 @@ impl Stream {
     /// If the address is out, it is the caller's to free.
     ///
     /// # Errors
-    /// [`Error::UnknownAddress`] if it is not out, or [`Error::StaleHandle`] if this
-    /// stream's handle names another by now. Nothing is changed.
+    /// [`Error::UnknownAddress`] if it is not out, or [`Error::StaleHandle`] if another
+    /// stream allocated it and this one's handle names another by now. Nothing is changed.
     #[inline(always)]
     pub unsafe fn free_raw(&self, address: u64, len: u64) -> Result<(), Error> {
-        let passed = self.slow_path_reasons().is_empty() || self.may_touch()?;
         if Class::of(len).is_some() {
-            if self.try_free_small(address, passed) {
+            if self.try_free_small(address) {
                 return Ok(());
             }
         } else if let Some(is_due_an_event) = self.pool().try_free_raw(address, self.timeline()) {
             if is_due_an_event {
-                self.record_event(passed);
+                self.record_event(true);
             }
             return Ok(());
         }
-        self.free_raw_slowly(address, passed)
+        self.free_raw_slowly(address, true)
     }
 
     /// What is in a cache's table was allocated on its stream.
     #[inline(always)]
-    fn try_free_small(&self, address: u64, passed: bool) -> bool {
+    fn try_free_small(&self, address: u64) -> bool {
         let epoch = self.timeline().open_epoch();
         let mut cache = self.0.cache.lock();
         let entry = cache.raw.remove_if(address, |it| it.class.is_some());
@@ -142,18 +141,9 @@ impl Stream {
         };
         if let Err(block) = cache.put(class, block, len, epoch) {
             drop(cache);
-            self.overflow(block, passed);
+            self.overflow(block, true);
         }
         true
-    }
-
-    /// Whether a free may record an event on the stream. If not, it frees all the same.
-    #[inline]
-    fn may_touch(&self) -> Result<bool, Error> {
-        match self.enter() {
-            Err(Error::StaleHandle) => Err(Error::StaleHandle),
-            entered => Ok(entered.is_ok()),
-        }
     }
 
     #[cold]
@@ -161,6 +151,10 @@ impl Stream {
     pub(crate) fn free_raw_slowly(&self, address: u64, passed: bool) -> Result<(), Error> {
         if address == 0 {
             return Ok(());
+        }
+        // The fast path needs no such question: the work of a stream that is gone ends only with the device's.
+        if passed && self.enter() == Err(Error::StaleHandle) {
+            return Err(Error::StaleHandle);
         }
         let mut parked = self.device_state().parked.lock();
         if let Some(buffer) = parked.remove(&address) {

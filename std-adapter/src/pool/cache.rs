@@ -14,6 +14,8 @@ pub(crate) const GRANULE: u64 = 256;
 const MAX_CACHED: u64 = 256 * KIB;
 /// The most idle bytes in one cache.
 const CAPACITY: u64 = 4 * MIB;
+/// On a small device it is this share, as a divisor, since cached blocks push new ones apart.
+const CACHES_PER_DEVICE: u64 = 32;
 const CLASSES: usize = 64;
 
 /// A size that small requests are rounded up to: every granule to 4 KiB, then
@@ -79,11 +81,12 @@ pub(crate) struct Cache {
     idle: [Vec<Block>; CLASSES],
 }
 
-impl Default for Cache {
-    fn default() -> Self {
+impl Cache {
+    /// It keeps nothing until it is [fitted](Cache::fit) to a device.
+    pub fn new() -> Self {
         Self {
             idle_bytes: 0,
-            capacity_bytes: CAPACITY,
+            capacity_bytes: 0,
             epoch: 0,
             padding_bytes: 0,
             hits: 0,
@@ -91,9 +94,7 @@ impl Default for Cache {
             idle: [const { Vec::new() }; CLASSES],
         }
     }
-}
 
-impl Cache {
     #[inline(always)]
     pub fn take(&mut self, class: Class, len: u64) -> Option<Memory> {
         let block = self.idle[class.index()].pop()?;
@@ -138,9 +139,9 @@ impl Cache {
         }
     }
 
-    /// Says whether to refuse every block from now on.
-    pub fn suspend(&mut self, suspended: bool) {
-        self.capacity_bytes = if suspended { 0 } else { CAPACITY };
+    /// Bounds what it keeps from now on, for a device of this size. With 0 it refuses every block.
+    pub fn fit(&mut self, device_bytes: u64) {
+        self.capacity_bytes = CAPACITY.min(device_bytes / CACHES_PER_DEVICE);
     }
 
     pub fn idle_bytes(&self) -> u64 {

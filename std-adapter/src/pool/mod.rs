@@ -22,6 +22,7 @@ use crate::timeline::{Fence, StreamTimeline};
 use crate::{Budget, Error};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use stowmem_core::backend::RawStream;
 use stowmem_core::internal::PoolInternals;
 use stowmem_core::{Block, Budgets, Growing, Heap, Mark, Pool, Request, Timeline};
 use turns::BackendTurns;
@@ -37,16 +38,21 @@ pub(crate) struct SharedPool {
 
 impl SharedPool {
     pub fn new(heap: Heap<Growing>, backend: AnyBackend, held: Budget) -> Self {
+        let limit = match held.limit() {
+            crate::Limit::Bytes(bytes @ 1..) => bytes,
+            _ => u64::MAX,
+        };
+        let device_bytes = backend.capacity().unwrap_or(u64::MAX).min(limit);
         let pool = Pool::with_budgets(heap, backend.clone(), Budgets::held(held));
         Self {
-            state: SpinLock::new(PoolState::new(pool)),
+            state: SpinLock::new(PoolState::new(pool, device_bytes)),
             backend,
             turns: BackendTurns::default(),
         }
     }
 
     fn lock(&self) -> Session<'_> {
-        Session::begin(self, None)
+        Session::begin(self)
     }
 
     /// A block from the free ones of the request's own timeline.
@@ -60,7 +66,7 @@ impl SharedPool {
     pub fn try_alloc_raw(&self, len: u64, timeline: Timeline) -> Option<u64> {
         let state = &mut *self.state.lock();
         let block = state.pool.try_alloc(&Request::new(len).on(timeline))?;
-        Some(state.raw.insert(Memory::exact(block, len), timeline))
+        Some(state.insert_raw(Memory::exact(block, len), timeline))
     }
 
     /// Takes a block back, and says whether its stream is due an event.
@@ -76,6 +82,7 @@ impl SharedPool {
         let entry = (state.raw).remove_if(address, |it| {
             it.timeline == timeline.id && it.class.is_none()
         })?;
+        state.timelines.slots[timeline.id.index()].addresses_out -= 1;
         Some(state.put_and_count(entry.block, timeline.mark()))
     }
 
@@ -94,25 +101,28 @@ impl SharedPool {
         state.freed.push((memory.block, requested_bytes), fences);
         // Slow allocations reap too: this bounds the list when there are none.
         if state.freed.len().is_power_of_two() {
+            state.timelines.begin_round(None);
             state.reap();
         }
     }
 
     /// Lists memory that is out by address alone, and gives the address.
     pub fn insert_raw(&self, memory: Memory, timeline: Timeline) -> u64 {
-        self.state.lock().raw.insert(memory, timeline)
+        self.state.lock().insert_raw(memory, timeline)
     }
 
     /// Takes an address from whichever table has it, with the timeline that allocated it.
     pub fn remove_raw(&self, address: u64) -> Result<(Memory, Arc<StreamTimeline>), Error> {
         let state = &mut *self.lock();
-        let slots = &state.timelines.slots;
+        let slots = &mut state.timelines.slots;
+        let large = state.raw.remove(address);
+        let large = large.inspect(|it| slots[it.timeline.index()].addresses_out -= 1);
         let in_caches = || {
             slots
                 .iter()
                 .find_map(|it| it.cache.lock().raw.remove(address))
         };
-        let entry = state.raw.remove(address).or_else(in_caches);
+        let entry = large.or_else(in_caches);
         let entry = entry.ok_or(Error::UnknownAddress { address })?;
         let timeline = slots[entry.timeline.index()].timeline.clone();
         Ok((entry.into_memory(), timeline))
@@ -144,9 +154,17 @@ impl Drop for SharedPool {
         // A ruined context runs nothing more, so its memory is as good as idle.
         let is_over = |fence: Fence| fence.wait().err().is_none_or(|error| error.is_ruin());
         let elsewhere = (session.deferred_work()).filter(|it| !session.timelines.owns(it));
-        let work = elsewhere.chain(session.timelines.fences_from(0));
+        let work = elsewhere.chain(session.timelines.fences_from(1));
+        let mut default = session.timelines.slots.iter().take(1);
+        // That takes no event, for which a device that was never used would need a context.
+        let default_is_over = default.all(|it| {
+            it.timeline
+                .sync(RawStream::DEFAULT)
+                .err()
+                .is_none_or(|error| error.is_ruin())
+        });
         // Memory that work may still be using is better leaked than given back.
-        if work.fold(true, |idle, fence| is_over(fence) & idle) {
+        if work.fold(default_is_over, |idle, fence| is_over(fence) & idle) {
             session.give_back_everything();
             // SAFETY: the pool is not used again.
             unsafe { ManuallyDrop::drop(&mut session.pool) };

@@ -114,10 +114,8 @@ impl<const SLOTS: usize> RawTable<SLOTS> {
         self.remove_if(address, |_| true)
     }
 
-    /// The timeline of each entry.
-    pub fn timelines(&self) -> impl Iterator<Item = Timeline> {
-        let entries = self.front.iter().flatten().chain(self.older.values());
-        entries.map(|entry| entry.timeline)
+    pub fn is_empty(&self) -> bool {
+        self.older.is_empty() && self.front.iter().all(Option::is_none)
     }
 
     /// Empties the front slot of `address`.

@@ -37,7 +37,6 @@ pub(crate) struct Session<'a> {
     shared: &'a SharedPool,
     /// `None` only while it is away from the lock.
     state: Option<SpinGuard<'a, PoolState>>,
-    caller: Option<Caller>,
     turn: Option<Turn>,
     /// The first turn that the present attempt was refused.
     wanted: Option<Turn>,
@@ -56,20 +55,23 @@ impl SharedPool {
         may_wait: bool,
         mut attempt: impl FnMut(&mut Session<'_>) -> Result<T, Error>,
     ) -> Result<T, Refusal> {
-        let (mut session, mut attempts) = (Session::begin(self, Some(caller)), 0);
+        let (mut session, mut attempts) = (self.lock(), 0);
+        session.timelines.begin_brief_round(caller);
+        session.reap();
         loop {
-            session.reap();
-            session.timelines.begin_round(Some(caller));
             let freed_bytes = session.freed_bytes();
             let error = match session.in_turn(may_wait, &mut attempt) {
                 Err(error) if error.is_shortage() => error,
                 outcome => return Ok(outcome?),
             };
+            let has_skipped = session.timelines.round.has_skipped;
+            session.poll_in_full();
+            session.reap();
             session.give_back_chunks();
             session.drain_caches();
             session.take_over_freed(caller);
             attempts += 1;
-            if session.freed_bytes() == freed_bytes || attempts == MAX_ATTEMPTS {
+            if session.freed_bytes() == freed_bytes && !has_skipped || attempts == MAX_ATTEMPTS {
                 let work = session.worth_waiting_for(&error);
                 return Err(Refusal { error, work });
             }
@@ -112,6 +114,7 @@ impl SharedPool {
 
     pub(super) fn reaped(&self) -> Session<'_> {
         let mut session = self.lock();
+        session.timelines.begin_round(None);
         session.reap();
         session.give_back_chunks();
         session
@@ -119,12 +122,11 @@ impl SharedPool {
 }
 
 impl<'a> Session<'a> {
-    pub(super) fn begin(shared: &'a SharedPool, caller: Option<Caller>) -> Self {
+    pub(super) fn begin(shared: &'a SharedPool) -> Self {
         Self {
             shared,
             _delay: WakerDelay::new(),
             state: Some(shared.state.lock_politely()),
-            caller,
             turn: None,
             wanted: None,
             has_swept: false,
@@ -161,6 +163,7 @@ impl<'a> Session<'a> {
             let turns = &self.shared.turns;
             self.away(|| turns.wait_for(turn));
             self.turn = Some(turn);
+            self.poll_in_full();
         }
     }
 
@@ -170,7 +173,15 @@ impl<'a> Session<'a> {
         }
         let is_taken = self.shared.turns.try_take(turn, self.turn);
         self.turn = is_taken.then_some(turn).or(self.turn);
+        if is_taken && turn == Turn::Alone {
+            self.poll_in_full();
+        }
         is_taken
+    }
+
+    fn poll_in_full(&mut self) {
+        let caller = self.timelines.round.caller;
+        self.timelines.begin_round(caller);
     }
 
     fn end_turn(&mut self) {
@@ -191,10 +202,11 @@ impl<'a> Session<'a> {
     }
 
     pub(super) fn away<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        let round = self.timelines.round;
         self.state = None;
         let outcome = call();
         let state = self.state.insert(self.shared.state.lock_politely());
-        state.timelines.resume_round(self.caller);
+        state.timelines.round = round;
         outcome
     }
 
@@ -205,6 +217,7 @@ impl<'a> Session<'a> {
         self.free_staging(|_| true);
         self.give_back_chunks();
         self.drain_caches();
+        self.timelines.begin_round(None);
         self.reap();
         let _ = self.trim(0, &mut 0);
     }

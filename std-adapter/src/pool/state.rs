@@ -2,22 +2,13 @@
 //! and the blocks that several streams have yet to finish with.
 
 use super::chunks::Released;
-use super::raw_table::RawTable;
+use super::raw_table::{Memory, RawTable};
 use super::scopes::Scopes;
 use super::timelines::{Credit, Timelines};
 use super::{Caller, DevicePool};
 use crate::timeline::{Deferred, Fence};
 use std::mem::ManuallyDrop;
-use stowmem_core::{Block, Error, MIB, Mark, Progress};
-
-/// A stream gets an event after this many frees, so that its older holes are
-/// known to be idle without a wait.
-const FREES_PER_EVENT: u64 = 512;
-/// Once there are other streams to take it, also after freeing this share of what is held.
-const EVENTS_PER_HEAP: u64 = 16;
-/// A borrowed stream needs them more often, since nobody else can record one for it.
-const EVENTS_PER_HEAP_IF_BORROWED: u64 = 256;
-const FEWEST_BYTES_PER_EVENT: u64 = 16 * MIB;
+use stowmem_core::{Block, Error, Mark, Progress, Timeline};
 
 /// Freed blocks that one mark can't cover, each with what its pool counts as requested
 /// for it. They stay live in the pool until one mark can.
@@ -36,16 +27,22 @@ pub(crate) struct PoolState {
 }
 
 impl PoolState {
-    pub fn new(pool: DevicePool) -> Self {
+    pub fn new(pool: DevicePool, device_bytes: u64) -> Self {
         Self {
             pool: ManuallyDrop::new(pool),
-            timelines: Timelines::default(),
+            timelines: Timelines::new(device_bytes),
             raw: RawTable::default(),
             freed: Deferred::default(),
             released: Released::default(),
             staging: Deferred::default(),
             scopes: Scopes::default(),
         }
+    }
+
+    #[inline(always)]
+    pub fn insert_raw(&mut self, memory: Memory, timeline: Timeline) -> u64 {
+        self.timelines.slots[timeline.index()].addresses_out += 1;
+        self.raw.insert(memory, timeline)
     }
 
     /// Gives a block back to the pool.
@@ -72,22 +69,8 @@ impl PoolState {
 
     #[cold]
     fn renew_credit(&mut self, mark: Mark) -> bool {
-        let timeline = &self.timelines.slots[mark.timeline().index()].timeline;
-        let events = if timeline.can_signal(u64::MAX) {
-            EVENTS_PER_HEAP
-        } else {
-            EVENTS_PER_HEAP_IF_BORROWED
-        };
-        let share = (self.pool.stats().held_bytes.current / events).max(FEWEST_BYTES_PER_EVENT);
-        let bytes = if self.timelines.slots.len() > 1 {
-            share
-        } else {
-            u64::MAX
-        };
-        self.timelines.slots[mark.timeline().index()].credit = Credit {
-            frees: FREES_PER_EVENT,
-            bytes,
-        };
+        let held_bytes = self.pool.stats().held_bytes.current;
+        self.timelines.slots[mark.timeline().index()].renew_credit(held_bytes);
         true
     }
 
@@ -106,8 +89,9 @@ impl PoolState {
     }
 
     /// Frees the blocks that one mark now covers, and finds the released chunks that are due.
+    /// It polls as a part of the present round.
     pub fn reap(&mut self) {
-        let timelines = self.timelines.begin_round(None);
+        let timelines = &mut self.timelines;
         (self.released.chunks).advance(|fence| timelines.poll(fence));
         for (block, mark) in timelines.reap(&mut self.freed) {
             self.put(block, mark);

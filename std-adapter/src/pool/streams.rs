@@ -2,7 +2,6 @@
 //!
 //! It knows a stream's handle only as some `S`. None is dropped under the lock, since the last one takes it.
 
-use super::state::PoolState;
 use super::timelines::Slot;
 use super::{Caller, SharedPool};
 use crate::sys::refuse_in_task;
@@ -18,6 +17,7 @@ impl SharedPool {
         &self,
         raw: RawStream,
         foreign_id: Option<u64>,
+        is_trusted: bool,
         make: impl FnOnce(&Slot, u64) -> S,
     ) -> Result<Arc<S>, Error> {
         loop {
@@ -32,7 +32,7 @@ impl SharedPool {
             {
                 timelines.by_id.extend(foreign_id.map(|id| (id, index)));
                 let slot = &mut timelines.slots[index];
-                slot.foreign = foreign_id.map(|id| (raw, id));
+                (slot.foreign, slot.is_trusted) = (foreign_id.map(|id| (raw, id)), is_trusted);
                 slot.timeline
                     .set_handle(foreign_id.is_none().then_some(raw));
                 let stream = Arc::new(make(slot, timelines.enrolled));
@@ -40,8 +40,7 @@ impl SharedPool {
                 timelines.enrolled += 1;
                 return Ok(stream);
             }
-            let PoolState { timelines, raw, .. } = &mut *state;
-            timelines.abandon(raw.timelines());
+            timelines.abandon();
             drop(state);
             self.synchronize()?;
         }

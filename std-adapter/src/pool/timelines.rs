@@ -10,12 +10,26 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 use stowmem_core::backend::RawStream;
 use stowmem_core::{
-    Backend, Block, BlockState, Budgeting, Error, Mark, Placement, Pool, Progress, Timeline,
+    Backend, Block, BlockState, Budgeting, Error, MIB, Mark, Placement, Pool, Progress, Timeline,
 };
 
 /// How many timelines may wait for reuse before the device is waited for instead.
 /// Nothing tells us when a caller destroys a stream of their own.
 const MAX_ABANDONED: usize = 256;
+
+/// A stream gets an event after this many frees, so that its older holes are known to be idle
+/// without a wait. An event costs as much as some tens of allocations, so there are few others.
+const FREES_PER_EVENT: u64 = 512;
+/// While other streams want its memory, it gets one after freeing this share of what is held too.
+const EVENTS_PER_HEAP: u64 = 16;
+/// A borrowed stream needs them more often, since nobody else can record one for it.
+const EVENTS_PER_HEAP_IF_BORROWED: u64 = 256;
+/// It gets a few even while nobody wants its memory, since it may never be passed again.
+const EVENTS_PER_HEAP_IF_BORROWED_ALONE: u64 = 2;
+const FEWEST_BYTES_PER_EVENT: u64 = 16 * MIB;
+
+/// The most questions that a request asks the backend about other work, unless it has run short.
+const POLLS_PER_REQUEST: u32 = 3;
 
 /// What a stream may free before its next event.
 #[derive(Clone, Copy, Default)]
@@ -33,12 +47,31 @@ pub(crate) struct Slot {
     pub credit: Credit,
     /// By timeline, the latest epoch that this stream has been made to wait for.
     follows: Vec<u64>,
-    polled_in: u64,
+    /// The round in which a poll last found work unfinished, and the epoch that it asked about.
+    last_failed_poll: (u64, u64),
+    /// Whether another stream has wanted its memory since its last event.
+    pub is_wanted: bool,
+    /// Whether its owner has promised that it outlives the memory that it allocated.
+    pub is_trusted: bool,
+    /// How many large addresses that it allocated are out.
+    pub addresses_out: u64,
     /// Whether addresses that it allocated were out, when timelines were last given up.
     had_addresses: bool,
 }
 
 impl Slot {
+    pub fn renew_credit(&mut self, held_bytes: u64) {
+        let is_borrowed = !self.is_trusted && !self.timeline.can_signal(u64::MAX);
+        let share = match (std::mem::take(&mut self.is_wanted), is_borrowed) {
+            (true, false) => held_bytes / EVENTS_PER_HEAP,
+            (true, true) => held_bytes / EVENTS_PER_HEAP_IF_BORROWED,
+            (false, true) => held_bytes / EVENTS_PER_HEAP_IF_BORROWED_ALONE,
+            (false, false) => u64::MAX,
+        };
+        let (frees, bytes) = (FREES_PER_EVENT, share.max(FEWEST_BYTES_PER_EVENT));
+        self.credit = Credit { frees, bytes };
+    }
+
     /// Its stream's handle, if that is alive. It must not be dropped under the device's lock.
     pub fn stream<S: Any + Send + Sync>(&self) -> Option<Arc<S>> {
         self.stream.upgrade()?.downcast().ok()
@@ -62,13 +95,31 @@ pub(crate) struct Timelines {
     /// Whether a task panicked, unreported, on a stream whose timeline another has now.
     pub panics_of_gone_streams: bool,
     pub gate: Arc<CaptureGate>,
+    /// The most that the device could hold when it was built.
+    device_bytes: u64,
     caches_are_suspended: bool,
     rounds: u64,
-    /// That of the present round.
-    caller: Option<Caller>,
+    pub(super) round: Round,
+}
+
+/// One call's questions about progress.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Round {
+    pub caller: Option<Caller>,
+    /// `None` is no limit.
+    polls_left: Option<u32>,
+    /// Whether some work has counted as unfinished for want of a poll.
+    pub has_skipped: bool,
 }
 
 impl Timelines {
+    pub fn new(device_bytes: u64) -> Self {
+        Self {
+            device_bytes,
+            ..Self::default()
+        }
+    }
+
     /// Gives a new stream a timeline, or `None` if the device must be waited for first.
     pub fn open(&mut self, backend: &AnyBackend) -> Result<Option<usize>, Error> {
         let gate = &self.gate;
@@ -82,6 +133,7 @@ impl Timelines {
             self.panics_of_gone_streams |= slot.timeline.panics.report().is_err();
             slot.timeline = timeline;
             slot.follows.clear();
+            slot.last_failed_poll = (0, u64::MAX);
             return Ok(Some(index));
         }
         let timeline = Timeline::new(self.slots.len());
@@ -98,8 +150,8 @@ impl Timelines {
             return Ok(None);
         }
         let timeline = timeline.ok_or(Error::BookkeepingFull { what: "streams" })?;
-        let mut cache = Cache::default();
-        cache.suspend(self.caches_are_suspended);
+        let mut cache = Cache::new();
+        cache.fit(self.bytes_for_caches());
         self.slots.push(Slot {
             timeline: begin(timeline, 0),
             cache: Arc::new(SpinLock::new(cache)),
@@ -107,20 +159,23 @@ impl Timelines {
             foreign: None,
             credit: Credit::default(),
             follows: Vec::new(),
-            polled_in: 0,
+            last_failed_poll: (0, u64::MAX),
+            is_wanted: false,
+            is_trusted: false,
+            addresses_out: 0,
             had_addresses: false,
         });
         Ok(Some(timeline.index()))
     }
 
     /// Gives up the timelines of the caller's streams that have no handle left, and no
-    /// address out, on which the caller may yet queue work. `large` are the timelines
-    /// of the large addresses. They can be reused once the device has been waited for.
-    pub fn abandon(&mut self, large: impl Iterator<Item = Timeline>) {
+    /// address out, on which the caller may yet queue work. They
+    /// can be reused once the device has been waited for.
+    pub fn abandon(&mut self) {
         for slot in &mut self.slots {
-            slot.had_addresses = slot.cache.lock().raw.timelines().next().is_some();
+            slot.had_addresses = slot.addresses_out > 0 || !slot.cache.lock().raw.is_empty();
         }
-        large.for_each(|timeline| self.slots[timeline.index()].had_addresses = true);
+
         let slots = &self.slots;
         self.by_id.retain(|_, &mut index| {
             let slot = &slots[index];
@@ -135,7 +190,15 @@ impl Timelines {
     /// Says whether the caches, those of later streams too, refuse every block.
     pub fn suspend_caches(&mut self, suspended: bool) {
         if std::mem::replace(&mut self.caches_are_suspended, suspended) != suspended {
-            (self.slots.iter()).for_each(|slot| slot.cache.lock().suspend(suspended));
+            (self.slots.iter()).for_each(|slot| slot.cache.lock().fit(self.bytes_for_caches()));
+        }
+    }
+
+    fn bytes_for_caches(&self) -> u64 {
+        if self.caches_are_suspended {
+            0
+        } else {
+            self.device_bytes
         }
     }
 
@@ -174,16 +237,31 @@ impl Timelines {
             .is_some_and(|slot| Arc::ptr_eq(&slot.timeline, &fence.timeline))
     }
 
-    /// Starts to give [`Progress`] as `caller` sees it. A round polls each timeline at most once.
+    /// Starts to give [`Progress`] as `caller` sees it. A round asks about unfinished work once.
     pub fn begin_round(&mut self, caller: Option<Caller>) -> &mut Self {
         self.rounds += 1;
-        self.caller = caller;
+        self.round = Round {
+            caller,
+            ..Round::default()
+        };
         self
     }
 
-    /// For a caller who let go of the lock: others may have begun rounds meanwhile.
-    pub fn resume_round(&mut self, caller: Option<Caller>) {
-        self.caller = caller;
+    /// As [`Timelines::begin_round`], with a number of polls that doesn't grow with that of streams.
+    pub fn begin_brief_round(&mut self, caller: Caller) {
+        self.begin_round(Some(caller)).round.polls_left = Some(POLLS_PER_REQUEST);
+    }
+
+    /// The handle of a timeline's stream, if it may be touched now though the timeline doesn't keep it alive.
+    fn touchable(&self, timeline: Timeline) -> Option<RawStream> {
+        let slot = &self.slots[timeline.index()];
+        match self.round.caller {
+            Some(caller) if caller.timeline == timeline => Some(caller.raw),
+            _ if slot.is_trusted && slot.addresses_out > 0 && !self.gate.has_captures() => {
+                slot.foreign.map(|it| it.0)
+            }
+            _ => None,
+        }
     }
 
     /// Whether the work of `fence`, which may be another device's, has ended.
@@ -210,36 +288,61 @@ impl Timelines {
                 .follows
                 .get(mark.timeline().index())
         };
-        (self.caller.and_then(follows)).is_some_and(|&epoch| epoch >= mark.epoch())
+        (self.round.caller.and_then(follows)).is_some_and(|&epoch| epoch >= mark.epoch())
     }
 }
 
 impl Progress for Timelines {
     fn is_finished(&mut self, mark: Mark) -> bool {
+        let is_own = self
+            .round
+            .caller
+            .is_some_and(|it| it.timeline == mark.timeline());
+        // In brief rounds a busy timeline rests for a while, so that each gets its turn.
+        let rest = self
+            .round
+            .polls_left
+            .map_or(0, |_| self.slots.len() as u64 / 4);
+        let passed = self.touchable(mark.timeline());
         let slot = &mut self.slots[mark.timeline().index()];
-        if !slot.timeline.has_finished(mark.epoch()) && slot.polled_in != self.rounds {
-            slot.polled_in = self.rounds;
-            let passed = self.caller.filter(|it| it.timeline == mark.timeline());
-            // Work that can't be polled counts as unfinished, and a wait for it reports why.
-            let _ = slot.timeline.poll(mark.epoch(), passed.map(|it| it.raw));
+        let (round, epoch) = slot.last_failed_poll;
+        if slot.timeline.has_finished(mark.epoch()) {
+            return true;
         }
-        slot.timeline.has_finished(mark.epoch())
+        let is_resting = mark.epoch() >= epoch && self.rounds <= round + rest;
+        if is_resting || self.round.polls_left == Some(0) {
+            self.round.has_skipped |= !is_resting || self.rounds != round;
+            return false;
+        }
+        self.round.polls_left = self.round.polls_left.map(|left| left - 1);
+        // Work that can't be polled counts as unfinished, and a wait for it reports why.
+        let is_finished = slot.timeline.poll(mark.epoch(), passed).unwrap_or(false);
+        if !is_finished {
+            slot.last_failed_poll = (self.rounds, mark.epoch());
+        }
+        if !is_own && !std::mem::replace(&mut slot.is_wanted, true) {
+            slot.credit.bytes = slot.credit.bytes.min(FEWEST_BYTES_PER_EVENT);
+        }
+        is_finished
     }
 
     fn can_order_after(&mut self, mark: Mark) -> bool {
         let timeline = &self.slots[mark.timeline().index()].timeline;
-        self.caller.is_some() && (self.follows(mark) || timeline.can_signal(mark.epoch()))
+        let is_touchable = self.touchable(mark.timeline()).is_some();
+        self.round.caller.is_some()
+            && (self.follows(mark) || is_touchable || timeline.can_signal(mark.epoch()))
     }
 
     fn order_after(&mut self, mark: Mark) -> Result<(), Error> {
         let index = mark.timeline().index();
-        let caller = self.caller.ok_or(Error::WouldBlock { mark })?;
+        let caller = self.round.caller.ok_or(Error::WouldBlock { mark })?;
         let timeline = &self.slots[index].timeline;
         let is_ordered = self.follows(mark) || caller.timeline == mark.timeline();
         let Some(streams) = timeline.backend.streams().filter(|_| !is_ordered) else {
             return Ok(());
         };
-        let epoch = timeline.signal(mark.epoch(), streams, caller.raw)?;
+        let passed = self.touchable(mark.timeline());
+        let epoch = timeline.signal(mark.epoch(), passed, (streams, caller.raw))?;
         let follows = &mut self.slots[caller.timeline.index()].follows;
         follows.resize(follows.len().max(index + 1), 0);
         follows[index] = epoch.ok_or(Error::WouldBlock { mark })?;

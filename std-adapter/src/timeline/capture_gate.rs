@@ -28,6 +28,11 @@ impl CaptureGate {
             .alone(|| self.captures.fetch_add(1, Ordering::Relaxed));
     }
 
+    #[inline]
+    pub fn has_captures(&self) -> bool {
+        self.captures.load(Ordering::Acquire) > 0
+    }
+
     pub fn leave(&self) {
         self.captures.fetch_sub(1, Ordering::Release);
     }

@@ -49,6 +49,13 @@ struct Events {
     spare: Vec<RawEvent>,
 }
 
+impl Events {
+    /// Whether it is worth a question to the backend to get one back.
+    fn is_running_out(&self) -> bool {
+        self.spare.is_empty() && self.in_flight.len() >= MAX_EVENTS / 4
+    }
+}
+
 impl StreamTimeline {
     /// A timeline whose first epoch follows `finished`.
     pub fn new(backend: &AnyBackend, gate: &Arc<CaptureGate>, id: Timeline, finished: u64) -> Self {
@@ -152,8 +159,13 @@ impl StreamTimeline {
         let Some(stream) = passed.or(events.handle) else {
             return Ok(None);
         };
-        if events.spare.is_empty() {
-            self.collect(events, streams)?;
+        while let Some(&(epoch, event)) = events.in_flight.front()
+            // SAFETY: a timeline's events live as long as it does.
+            && (self.has_finished(epoch) || (events.is_running_out() && unsafe { streams.query_event(event) }?))
+        {
+            self.note_finished(epoch);
+            events.in_flight.pop_front();
+            events.spare.push(event);
         }
         if events.spare.is_empty() && events.in_flight.len() >= MAX_EVENTS {
             (events.spare).extend(events.in_flight.pop_back().map(|it| it.1));
@@ -170,26 +182,16 @@ impl StreamTimeline {
         Ok(Some((covered, event)))
     }
 
-    /// Retires the events that have finished.
-    fn collect(&self, events: &mut Events, streams: &dyn Streams) -> Result<(), Error> {
-        while let Some(&(epoch, event)) = events.in_flight.front() {
-            // SAFETY: a timeline's events live as long as it does.
-            if !self.has_finished(epoch) && !unsafe { streams.query_event(event) }? {
-                break;
-            }
-            self.note_finished(epoch);
-            events.in_flight.pop_front();
-            events.spare.push(event);
-        }
-        Ok(())
-    }
-
     /// Asks the backend whether `epoch` has finished, without blocking.
     pub fn poll(&self, epoch: u64, passed: Option<RawStream>) -> Result<bool, Error> {
         if let Some(streams) = self.backend.streams().filter(|_| !self.has_finished(epoch)) {
             let mut events = self.events.lock();
-            self.event_for(&mut events, streams, epoch, passed)?;
-            self.collect(&mut events, streams)?;
+            if let Some((covered, event)) = self.event_for(&mut events, streams, epoch, passed)?
+                // SAFETY: a timeline's events live as long as it does.
+                && unsafe { streams.query_event(event) }?
+            {
+                self.note_finished(covered);
+            }
         }
         Ok(self.has_finished(epoch))
     }
@@ -206,8 +208,8 @@ impl StreamTimeline {
     pub fn signal(
         &self,
         epoch: u64,
-        waiter: &dyn Streams,
-        stream: RawStream,
+        passed: Option<RawStream>,
+        (waiter, stream): (&dyn Streams, RawStream),
     ) -> Result<Option<u64>, Error> {
         let Some(streams) = self.backend.streams() else {
             return Ok(Some(epoch));
@@ -216,7 +218,7 @@ impl StreamTimeline {
         if self.has_finished(epoch) {
             return Ok(Some(epoch));
         }
-        let Some((covered, event)) = self.event_for(&mut events, streams, epoch, None)? else {
+        let Some((covered, event)) = self.event_for(&mut events, streams, epoch, passed)? else {
             return Ok(None);
         };
         // SAFETY: the event is this timeline's, and the caller vouches for the stream.
@@ -247,6 +249,19 @@ impl StreamTimeline {
         unsafe { streams.sync_event(event) }?;
         self.note_finished(covered);
         Ok(true)
+    }
+
+    /// Blocks until all the work so far has finished. `passed` is its stream, which is live.
+    pub fn sync(&self, passed: RawStream) -> Result<(), Error> {
+        let Some(streams) = self.backend.streams() else {
+            return Ok(());
+        };
+        refuse_in_task()?;
+        let epoch = self.advance();
+        // SAFETY: by N4 the stream is live.
+        unsafe { streams.sync_stream(passed) }?;
+        self.note_finished(epoch);
+        Ok(())
     }
 
     /// Blocks until `epoch` has finished.

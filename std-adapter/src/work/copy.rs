@@ -42,17 +42,17 @@ impl Stream {
             on_host(to.tracker, to.span, near_to)?,
             on_host(from.tracker, from.span, near_from)?,
         );
-        let (target, source, len) = (self.writes(&mut to)?, self.reads(from)?, from.len());
+        let (source, len) = (self.ready_to_read(from)?, from.len());
         // SAFETY: both ranges are live, of this length and reachable as said. They are
         // borrowed apart, so they don't overlap, and their uses are ordered and outlived.
-        unsafe {
+        self.write(&mut to, |target| unsafe {
             match ends {
                 _ if len == 0 => Ok(()),
                 (Some(host), _) => copies.download(self.raw(), host, source, len),
                 (_, Some(host)) => copies.upload(self.raw(), target, host, len),
                 _ => copies.copy(self.raw(), target, source, len),
             }
-        }
+        })
     }
 
     /// Queues a copy of the range `from` of `memory` to the offset `to` of the same.
@@ -79,12 +79,11 @@ impl Stream {
             let copied = memory.write_on_host(|bytes| bytes.copy_within(from, to as usize));
             return copied.map_err(for_want_of_copies);
         };
-        let address = self.writes(&mut memory)?;
-        if len == 0 {
-            return Ok(());
-        }
-        // SAFETY: both ranges are this device's, live and apart, and their uses are ordered and outlived.
-        unsafe { copies.copy(self.raw(), address + to, address + from, len) }
+        self.write(&mut memory, |address| match len {
+            0 => Ok(()),
+            // SAFETY: both ranges are this device's, live and apart, and their uses are ordered and outlived.
+            _ => unsafe { copies.copy(self.raw(), address + to, address + from, len) },
+        })
     }
 
     /// Whether this stream's device-to-device copies reach the memory.

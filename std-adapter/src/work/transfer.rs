@@ -56,20 +56,22 @@ impl Stream {
         same_length(to.len(), from.len() as u64)?;
         self.require_same_device(&to.tracker.home)?;
         self.enter()?;
-        let mut address = self.writes(&mut to)?;
         if self.backend().host_access().is_some() {
+            self.write(&mut to, |_| Ok(()))?;
             return to.write_on_host(|bytes| bytes.copy_from_slice(from));
         }
-        for piece in from.chunks(STAGING_BYTES) {
-            let (mut staging, len) = (self.staging(piece.len())?, piece.len() as u64);
-            staging.bytes()?.copy_from_slice(piece);
-            // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
-            self.through(staging, |from| unsafe {
-                self.copies()?.upload(self.raw(), address, from, len)
-            })?;
-            address += len;
-        }
-        Ok(())
+        self.write(&mut to, |mut address| {
+            for piece in from.chunks(STAGING_BYTES) {
+                let (mut staging, len) = (self.staging(piece.len())?, piece.len() as u64);
+                staging.bytes()?.copy_from_slice(piece);
+                // SAFETY: the range is live and its uses ordered, and the staging outlives the copy.
+                self.through(staging, |from| unsafe {
+                    self.copies()?.upload(self.raw(), address, from, len)
+                })?;
+                address += len;
+            }
+            Ok(())
+        })
     }
 
     /// Copies from the device into `to` after this stream's queued work, and blocks until it is there.
@@ -89,7 +91,7 @@ impl Stream {
         same_length(to.len() as u64, from.len())?;
         self.require_same_device(&from.tracker.home)?;
         self.enter()?;
-        let mut address = self.reads(from)?;
+        let mut address = self.ready_to_read(from)?;
         if self.backend().host_access().is_some() {
             self.wait_until_idle()?;
             return from.as_slice().map(|bytes| to.copy_from_slice(bytes));

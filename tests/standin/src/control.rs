@@ -20,6 +20,15 @@ pub trait Standin: Sync {
     /// Makes the devices deny having a feature.
     fn withhold(&self, feature: Feature);
 
+    /// Makes the devices say that they have RDMA-capable memory. With a code, they refuse it all the same.
+    fn offer_rdma(&self, refusal: Option<u32>);
+
+    /// How many RDMA-capable chunks have been made.
+    fn rdma_chunks(&self) -> u64;
+
+    /// Sets how many addresses may be reserved, in all.
+    fn set_address_limit(&self, bytes: u64);
+
     /// Makes calls fail, with no other effect.
     fn inject(&self, fault: Fault);
 

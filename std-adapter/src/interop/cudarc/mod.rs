@@ -154,6 +154,8 @@ impl Pool {
         request: Request<'_>,
     ) -> Result<Slice<T>, Error> {
         let ours = self.stream(stream)?;
+        // cudarc lets safe code capture a stream that we have adopted.
+        ours.enter_uncaptured()?;
         let buffer: Buffer = ours.alloc(request)?;
         Slice::new(self, stream, ours, buffer)
     }

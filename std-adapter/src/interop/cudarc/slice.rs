@@ -77,6 +77,8 @@ struct Streams {
 impl Streams {
     fn handle(&self, stream: &CudaStream) -> Result<Cow<'_, Stream>, Error> {
         if *stream == *self.theirs && raw(stream) != PER_THREAD {
+            // cudarc lets safe code capture a stream that we have adopted.
+            self.ours.enter_uncaptured()?;
             Ok(Cow::Borrowed(&self.ours))
         } else {
             self.pool.borrow(stream).map(Cow::Owned)

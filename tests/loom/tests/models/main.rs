@@ -1,6 +1,7 @@
 //! loom models of the shipped code. `docs/loom.md` says how to run them.
 #![cfg(loom)]
 
+mod growing;
 mod pools;
 mod spilling;
 mod streams;

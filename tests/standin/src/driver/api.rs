@@ -6,7 +6,9 @@ use super::clock::Clock;
 use super::engine::Task;
 use super::memory::{HOST, Kind, PAGE};
 use super::work::{End, Work};
-use super::{Answer, NOT_SUPPORTED, Refusal, State, capture, context, require, serve};
+use super::{
+    Answer, NOT_SUPPORTED, OUT_OF_MEMORY, Refusal, State, capture, context, require, serve,
+};
 use crate::{DEVICE_NAME, Feature, Rule};
 use std::ffi::{CStr, c_char, c_void};
 
@@ -29,6 +31,9 @@ struct Properties {
     kind: u32,
     handle_kinds: u32,
     location: Location,
+    windows_metadata: u64,
+    compression: u8,
+    is_rdma_capable: u8,
 }
 
 #[repr(C)]
@@ -121,6 +126,7 @@ export! { state, State::check_health;
             41 => 1, // unified addressing
             75 => 9, // compute capability
             102 => state.has(Feature::VirtualMemory).into(),
+            110 => state.offers_rdma.into(),
             115 => state.has(Feature::MemoryPools).into(),
             _ => 0,
         })
@@ -256,6 +262,8 @@ export! { state, |state| state.check_health().and_then(|()| state.bar_during_cap
         properties.location.device().and_then(|_| put(out, PAGE))
     }
     cuMemAddressReserve(out: &mut u64, len: u64, align: u64, _hint: u64, _flags: u64) {
+        let reserved: u64 = state.memory.reservations.values().sum();
+        require(state.address_limit.is_none_or(|limit| reserved.saturating_add(len) <= limit), OUT_OF_MEMORY)?;
         put(out, state.memory.reserve(len, align)?)
     }
     cuMemAddressFree(address: u64, len: u64) { state.memory.unreserve(address, len) }
@@ -263,7 +271,12 @@ export! { state, |state| state.check_health().and_then(|()| state.bar_during_cap
         require(state.has(Feature::VirtualMemory), NOT_SUPPORTED)?;
         let is_ordinary = properties.kind == 1 && properties.handle_kinds == 0;
         require(is_ordinary && len.is_multiple_of(PAGE), Rule::BadArgument)?;
-        put(out, state.create(properties.location.device()?, len, Kind::Virtual)?)
+        let is_rdma = properties.is_rdma_capable != 0;
+        require(state.offers_rdma || !is_rdma, Rule::BadArgument)?;
+        state.rdma_refusal.filter(|_| is_rdma).map_or(Ok(()), |code| Err(Refusal::Code(code)))?;
+        *out = state.create(properties.location.device()?, len, Kind::Virtual)?;
+        state.rdma_chunks += u64::from(is_rdma);
+        Ok(())
     }
     cuMemRelease(handle: u64) { state.memory.release(handle) }
     cuMemMap(address: u64, len: u64, offset: u64, handle: u64, _flags: u64) {

@@ -30,6 +30,19 @@ impl Standin for Controls {
         lock().withheld.push(feature);
     }
 
+    fn offer_rdma(&self, refusal: Option<u32>) {
+        let mut state = lock();
+        (state.offers_rdma, state.rdma_refusal) = (true, refusal);
+    }
+
+    fn rdma_chunks(&self) -> u64 {
+        lock().rdma_chunks
+    }
+
+    fn set_address_limit(&self, bytes: u64) {
+        lock().address_limit = Some(bytes);
+    }
+
     fn inject(&self, fault: Fault) {
         lock().faults.push(fault);
     }

@@ -48,6 +48,10 @@ fn require(holds: bool, otherwise: impl Into<Refusal>) -> Answer {
 struct State {
     devices: [context::Device; 2],
     withheld: Vec<Feature>,
+    offers_rdma: bool,
+    rdma_refusal: Option<u32>,
+    rdma_chunks: u64,
+    address_limit: Option<u64>,
     memory: memory::Memory,
     streams: streams::Streams,
     events: HashMap<u64, streams::Event>,

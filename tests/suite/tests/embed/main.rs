@@ -3,4 +3,5 @@
 mod collections;
 mod own_backend;
 mod planned;
+mod scarce_addresses;
 mod with_cudarc;

@@ -150,7 +150,7 @@ fn a_buffer_moves_only_when_it_must_and_keeps_its_tag_and_budget() {
         b.reallocate(&mut buffer, 2 * MIB).unwrap();
         assert_eq!(buffer.address(), address);
 
-        let _neighbour = b.alloc(MIB).unwrap();
+        let _neighbour = a.alloc(MIB).unwrap();
         assert!(matches!(
             a.reallocate(&mut buffer, 7 * MIB),
             Err(Error::OverLimit { .. })

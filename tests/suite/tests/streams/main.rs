@@ -14,7 +14,11 @@ mod model;
 mod on_cuda;
 mod ordering;
 mod pools;
+mod real_machines;
 mod reshaping;
+mod settling;
+mod slow_driver;
+mod trusting;
 
 use stowmem::sim::Sim;
 use stowmem::{Device, Stream, View};

@@ -60,7 +60,7 @@ fn a_wait_for_all_but_the_default_stream_covers_dropped_ones() {
 
 #[test]
 fn neither_an_ended_thread_nor_an_idle_stream_strands_memory() {
-    on_sim(4 * MIB, |sim, device, a, b| {
+    on_sim(128 * MIB, |sim, device, a, b| {
         let churn = || {
             for stream in [a.clone(), device.new_stream().unwrap()] {
                 stream.make_current();
@@ -74,7 +74,7 @@ fn neither_an_ended_thread_nor_an_idle_stream_strands_memory() {
             12 * 128 * KIB,
             "only a's cache is left"
         );
-        let all = b.alloc(4 * MIB).unwrap();
+        let all = b.alloc(128 * MIB).unwrap();
         sim.work(b.raw(), all.address(), all.len());
     });
 }

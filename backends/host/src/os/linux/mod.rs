@@ -5,6 +5,7 @@ pub(crate) mod file;
 use super::{failure, pointer};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use std::ffi::c_void;
 use std::fs::File;
 use std::io;
@@ -17,6 +18,12 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 pub(crate) fn page_size() -> u64 {
     rustix::param::page_size() as u64
+}
+
+/// The most addresses for one reservation under `ulimit -v`, where the rest of the program needs most of them.
+pub(crate) fn modest_reservation() -> Option<u64> {
+    const SHARE_OF_LIMIT: u64 = 32;
+    Some(getrlimit(Resource::As).current? / SHARE_OF_LIMIT)
 }
 
 /// Readable and writable addresses, which are unmapped on drop.
@@ -89,13 +96,14 @@ impl Drop for Mapping {
 pub(crate) struct Window(Mapping);
 
 impl Window {
-    /// `most` bytes or, where addresses are scarce, of no more than
-    /// half of those that are left. It is never shorter than `least`.
+    /// `most` bytes or, where addresses are scarce, a quarter of the process's limit and
+    /// no more than half of those that are left. It is never shorter than `least`.
     pub(crate) fn new(file: &File, least: u64, most: u64) -> io::Result<Self> {
         let map = |len: u64| {
             let len = len.max(least).next_multiple_of(page_size());
             Mapping::showing(file, 0, len, MapFlags::SHARED).map(Self)
         };
+        let most = most.min(getrlimit(Resource::As).current.unwrap_or(u64::MAX) / 4);
         let mut len = most;
         loop {
             match map(len) {

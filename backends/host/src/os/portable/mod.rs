@@ -15,6 +15,10 @@ pub(crate) fn page_size() -> u64 {
     4096
 }
 
+pub(crate) fn modest_reservation() -> Option<u64> {
+    None
+}
+
 /// Readable and writable addresses, which are unmapped on drop.
 #[derive(Debug)]
 pub(crate) struct Mapping {

@@ -178,8 +178,7 @@ fn budget<L: Lock>(bytes: u64) -> Budget<'static, L> {
 /// The named allocator over a slab of `bytes`.
 pub fn build(name: &str, bytes: u64, slots: usize) -> Option<Box<dyn Runner>> {
     let (units, window, heap) = (bytes / UNIT, Window::new(0, bytes), Heap::<Growing>::new());
-    // A slab is one range, so there is no second zone to keep small blocks in.
-    let heap = heap.small_below(0);
+
     let parent = || LockedPool::<_, _>::new(Heap::<Growing>::new(), Window::new(0, 1 << 60));
     Some(match name {
         "loop" => rig(Nothing, slots),
