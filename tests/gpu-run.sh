@@ -15,6 +15,11 @@ has_device() {
 if has_device cuda; then
   STOWMEM_REQUIRE_GPU=1 "$here/contract" --exact cuda_keeps_the_contract_on_a_gpu
   "$here/gpu_report" "$here"/traces/*.zst "$@"
+  if python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
+    python3 "$here/beside_pytorch.py" "$here"/traces/*.zst "$@"
+  else
+    echo "SKIPPED PyTorch's allocator: python3 has no torch with CUDA" >&2
+  fi
   "$here/spill" "${TMPDIR:-/tmp}" "${SPILL_MIB:-2048}"
 fi
 

@@ -16,6 +16,10 @@ pack() {
     # A test's name ends in a hash.
     install --strip -- "$program" "$1/$(basename "$program" | cut -d- -f1)"
   done <<<"$programs"
+  programs=$(cargo build --manifest-path "$tests/../Cargo.toml" --profile "${GPU_PROFILE:-release}" \
+    -p stowmem-capi --message-format json-render-diagnostics)
+  install --strip -- "$(grep -o '[^"]*/libstowmem_c\.so' <<<"$programs")" "$1"
+  install -- "$tests/peers/beside_pytorch.py" "$1"
   cp -- "$tests"/traces/* "$1/traces"
   install -- "$tests/gpu-run.sh" "$1/run.sh"
 }

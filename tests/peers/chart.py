@@ -15,9 +15,10 @@ from measure import PEERS, Results
 
 # Each panel's row of the table, its title, and the value at which its bars start.
 PANELS = (
+    ("warm_over_torch", "Cost of a warm operation\nover PyTorch's", 0),
+    ("first_over_torch", "Driver calls in the first pass\nover PyTorch's", 0),
+    ("peak_held", "Memory held\nover peak live bytes", 1),
     ("smallest", "Smallest device that completes\nover peak live bytes", 1),
-    ("peak_held", "Peak held with no cap\nover peak live bytes", 1),
-    ("time_over_torch", "Time per operation\nover PyTorch's", 0),
 )
 OURS, THEIRS = "#1a73e8", "#b6bcc4"
 
@@ -36,6 +37,8 @@ def draw(axes: Axes, results: Results, row: str, start: int) -> None:
         axes.annotate(
             label, (start, place - 0.26), (4, 0), textcoords="offset points", weight=weight
         )
+    if row == "first_over_torch":
+        axes.set_xlim(right=4)
     axes.set_xlim(left=start)
     axes.set_ylim(len(results) - 0.5, -0.7)
     axes.set_yticks(range(len(results)), list(results))
@@ -43,14 +46,14 @@ def draw(axes: Axes, results: Results, row: str, start: int) -> None:
 
 
 def chart(results: Results) -> Figure:
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    for axes, (row, title, start) in zip(figure.subplots(1, 3, sharey=True), PANELS, strict=True):
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    for axes, (row, title, start) in zip(figure.subplots(1, 4, sharey=True), PANELS, strict=True):
         draw(axes, results, row, start)
         axes.set_title(title)
     count = len(next(iter(results.values())))
     figure.supxlabel(
         f"Less is better. Bars are geometric means, and ticks are the {count} traces. "
-        "The drivers are stand-ins, not GPUs.",
+        "The drivers are stand-ins, not GPUs, and their calls are priced by a model.",
         fontsize="medium",
     )
     return figure

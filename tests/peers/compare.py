@@ -28,6 +28,7 @@ def parse() -> argparse.Namespace:
     add("--jobs", type=int, default=os.cpu_count() or 1, help="untimed replays at once")
     add("--kit", type=Path, metavar="DIR", help="use this finished output of build.sh")
     add("--library", type=Path, action="append", help="measure this build; may be repeated")
+    add("--conf", action="append", help="a STOWMEM_CONF to measure too; may be repeated")
     options = parser.parse_args()
     if options.only and not options.traces:
         parser.error("--only needs a trace")
@@ -49,7 +50,9 @@ def compare(options: argparse.Namespace) -> int:
         allocators = dict(measure.PEERS)
         for library in libraries:
             name = "stowmem" if len(libraries) == 1 else f"stowmem ({library})"
-            allocators[name] = f"stowmem:{library.resolve(strict=True)}"
+            argument = f"stowmem:{library.resolve(strict=True)}"
+            for conf in ("", "streams=trusted", *(options.conf or [])):
+                allocators[f"{name}, {conf}" if conf else name] = measure.Allocator(argument, conf)
         results = measure.measure(kit.resolve(), allocators, traces, options.rounds, options.jobs)
 
     text, summary = tables.report(results, options.per_trace)

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,37 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 
+
+@dataclass(frozen=True)
+class Allocator:
+    argument: str
+    conf: str = ""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A capacity as replay.sh takes it, and the operations by which streams lag."""
+
+    capacity: str
+    lag: int
+    uses_default_stream: bool = False
+
+
 TORCH, EXPANDABLE, RMM = "PyTorch", "PyTorch expandable", "RMM pool on a slab"
-PEERS = {TORCH: "torch", EXPANDABLE: "torch-expandable", RMM: "rmm-pool-slab"}
+PEERS = {
+    TORCH: Allocator("torch"),
+    EXPANDABLE: Allocator("torch-expandable"),
+    RMM: Allocator("rmm-pool-slab"),
+}
 
 LAG = 500
-# Each untimed run's capacity, and the operations by which its streams lag.
-RUNS: dict[str, tuple[list[str], int]] = {
-    "smallest": (["min"], 0),
-    "uncapped": ([], 0),
-    "tight": (["1.05x"], 0),
-    "uncapped_lagging": ([], LAG),
-    "tight_lagging": (["1.05x"], LAG),
-}
+ROOMY = Setup(str(80 << 30), LAG)
+RUNS = {"roomy": ROOMY, "tight": Setup("1.05x", LAG), "smallest": Setup("min", 0)}
+TIMED = {"timed": ROOMY, "timed_on_default": replace(ROOMY, uses_default_stream=True)}
 
 # One line of replay.sh's output, or {"completed": False, "error": ...}.
 Run = dict[str, Any]
-# By allocator, then by trace, then by the name in RUNS or "timed".
+# By allocator, then by trace, then by the name in RUNS or TIMED.
 Results = dict[str, dict[str, dict[str, Run]]]
 
 
@@ -77,11 +92,15 @@ def unpack(files: list[Path], directory: Path) -> list[Trace]:
     return list(traces.values())
 
 
-def replay(kit: Path, allocator: str, log: Path, capacity: list[str], lag: int, passes: int) -> Run:
+def replay(kit: Path, allocator: Allocator, log: Path, setup: Setup, passes: int) -> Run:
     """A crash, or a rule of the strict driver that is broken, is a result with an error."""
+    env = {**os.environ, "STANDIN_LAG": str(setup.lag), "REPLAY_PASSES": str(passes)}
+    env.update(STOWMEM_CONF=allocator.conf, REPLAY_NO_DEFAULT="1")
+    if setup.uses_default_stream:
+        del env["REPLAY_NO_DEFAULT"]
     done = subprocess.run(
-        [str(HERE / "replay.sh"), str(kit), allocator, str(log), *capacity],
-        env={**os.environ, "STANDIN_LAG": str(lag), "REPLAY_PASSES": str(passes)},
+        [str(HERE / "replay.sh"), str(kit), allocator.argument, str(log), setup.capacity],
+        env=env,
         capture_output=True,
         text=True,
         errors="replace",
@@ -93,7 +112,7 @@ def replay(kit: Path, allocator: str, log: Path, capacity: list[str], lag: int, 
     return run
 
 
-def count(kit: Path, allocator: str, trace: Trace) -> dict[str, Run]:
+def count(kit: Path, allocator: Allocator, trace: Trace) -> dict[str, Run]:
     """The untimed runs. A peer's never change, so they are kept until the kit is rebuilt."""
     built = (kit / "replay_stowmem").stat().st_mtime_ns
     key = repr((built, allocator, trace.digest, RUNS, os.environ.get("STANDIN_ADDRESSES")))
@@ -101,7 +120,7 @@ def count(kit: Path, allocator: str, trace: Trace) -> dict[str, Run]:
     if kept.exists():
         runs: dict[str, Run] = json.loads(kept.read_text())
         return runs
-    runs = {name: replay(kit, allocator, trace.log, *how, 0) for name, how in RUNS.items()}
+    runs = {name: replay(kit, allocator, trace.log, setup, 0) for name, setup in RUNS.items()}
     if allocator in PEERS.values() and not any("error" in run for run in runs.values()):
         kept.parent.mkdir(parents=True, exist_ok=True)
         draft = kept.with_suffix(f".{os.getpid()}")
@@ -116,11 +135,11 @@ def progress(what: str, done: int, total: int) -> None:
 
 
 def measure(
-    kit: Path, allocators: dict[str, str], traces: list[Trace], rounds: int, jobs: int
+    kit: Path, allocators: dict[str, Allocator], traces: list[Trace], rounds: int, jobs: int
 ) -> Results:
     for trace in traces:
         # A bad file is the caller's error, and not every allocator's failure.
-        if error := replay(kit, PEERS[RMM], trace.log, ["1"], 0, 0).get("error"):
+        if error := replay(kit, PEERS[RMM], trace.log, Setup("1", 0), 0).get("error"):
             raise ValueError(error.replace(str(trace.log), trace.name))
 
     pairs = [(name, trace) for trace in traces for name in allocators]
@@ -132,13 +151,14 @@ def measure(
             progress("counting", done, len(pairs))
 
     # One at a time, with the allocators taking turns, so that noise falls on all alike.
-    for done, (name, trace) in enumerate(pairs * rounds, 1):
-        run = replay(kit, allocators[name], trace.log, [], 0, 5)
-        timed = results[name][trace.name].setdefault("timed", {"completed": True, "rounds": []})
+    turns = [(name, trace, kind) for trace in traces for kind in TIMED for name in allocators]
+    for done, (name, trace, kind) in enumerate(turns * rounds, 1):
+        run = replay(kit, allocators[name], trace.log, TIMED[kind], 5)
+        timed = results[name][trace.name].setdefault(kind, {**run, "rounds": []})
         if run.get("ns_per_op") is None:
-            timed.update(completed=False, error=run.get("error", "ran out of memory with no cap"))
+            timed["completed"] = False
         else:
             timed["rounds"].append(run["ns_per_op"])
             timed["ns_per_op"] = min(timed["rounds"])
-        progress("timing", done, len(pairs) * rounds)
+        progress("timing", done, len(turns) * rounds)
     return results

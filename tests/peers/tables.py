@@ -1,6 +1,7 @@
 """Turns the runs into figures, and the figures into Markdown tables."""
 
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from statistics import geometric_mean
 
 from measure import EXPANDABLE, LAG, RMM, TORCH, Results, Run
@@ -10,28 +11,31 @@ Figures = dict[str, float | None]
 Summary = dict[str, float | None]
 
 TITLES = {
-    "smallest": "Smallest device that completes",
-    "peak_held": "Peak held with no cap",
-    "completed": "Traces completed at 1.05x",
-    "map_calls": "Maps + unmaps at 1.05x *",
-    "memory_calls": "Creates, releases, mallocs and frees at 1.05x *",
-    "ns_per_op": "Nanoseconds per operation",
-    "time_over_torch": "Time over PyTorch's",
-    "time_over_rmm": "Time over RMM's",
-    "ahead": "Traces faster than both",
-    "lagging_uncapped": f"Lag {LAG}: traces completed with no cap",
-    "lagging_completed": f"Lag {LAG}: traces completed at 1.05x",
-    "host_waits": f"Lag {LAG}: host waits at 1.05x",
-    "stream_waits": f"Lag {LAG}: stream waits at 1.05x",
+    "warm_cost": "Warm cost, ns an operation",
+    "warm_over_torch": "Warm cost over PyTorch's",
+    "warm_over_rmm": "Warm cost over RMM's",
+    "first_over_torch": "First pass's calls over PyTorch's",
+    "peak_held": "Held after three passes",
+    "default_over_torch": "Host time on the default stream over PyTorch's",
+    "completed": "At 1.05x: traces completed",
+    "tight_over_expandable": "At 1.05x: first pass's calls over expandable's",
+    "host_waits": "At 1.05x: host waits",
+    "stream_waits": "At 1.05x: stream waits",
+    "smallest": "Smallest device that completes, with no lag",
     "errors": "Runs that crashed or broke a driver rule",
 }
-RATIOS = ("smallest", "peak_held", "time_over_torch", "time_over_rmm")
-NOTES = """\
+COUNTS = ("completed", "host_waits", "stream_waits", "errors")
+NOTES = f"""\
 Memory is over peak live bytes. Pairs are geometric mean / worst.
-* On the traces that PyTorch expandable completes at 1.05x.
-"(of N)" marks a figure that covers only the N traces on which its run completed.
-The drivers are stand-ins, not GPUs: times are host bookkeeping, and the peers' streams never lag.\
+Unless a row says otherwise: 80 GiB, the caller's own streams, and work {LAG} operations late.
+"(of N)" marks a figure that covers only the N traces on which its runs completed.
+The drivers are stand-ins, not GPUs. Their calls are priced by a model: see README.md.\
 """
+
+
+def warm_cost(run: Run) -> float:
+    """Host time and the price of driver calls, in nanoseconds an operation."""
+    return float(run["ns_per_op"] + 1000 * run["warm_us"] / run["ops"])
 
 
 def figures_of(results: Results, allocator: str) -> dict[str, Figures]:
@@ -41,41 +45,26 @@ def figures_of(results: Results, allocator: str) -> dict[str, Figures]:
         runs = {trace: results[of][trace].get(name, {}) for trace in traces}
         return {trace: figure(run) if run.get("completed") else None for trace, run in runs.items()}
 
-    def completes(name: str) -> Figures:
-        return {trace: int(runs[name]["completed"]) for trace, runs in traces.items()}
-
-    def calls(*names: str) -> Figures:
-        counts = each("tight", lambda run: sum(run[name] for name in names))
-        return {it: counts[it] for it in traces if results[EXPANDABLE][it]["tight"]["completed"]}
-
-    def times(of: str) -> Figures:
-        return each("timed", lambda run: run["ns_per_op"], of)
-
-    def time_over(peer: str) -> Figures:
-        pairs = zip(times(allocator).items(), times(peer).values(), strict=True)
+    def over(peer: str, name: str, figure: Callable[[Run], float]) -> Figures:
+        pairs = zip(each(name, figure).items(), each(name, figure, peer).values(), strict=True)
         return {
             trace: ours / theirs if ours and theirs else None for (trace, ours), theirs in pairs
         }
 
-    torch, rmm = time_over(TORCH), time_over(RMM)
-    held = each("uncapped", lambda run: run["peak_reserved"] / run["peak_live"])
+    held = each("roomy", lambda run: (run["warm_reserved"] or 0) / run["peak_live"])
     return {
-        "smallest": each("smallest", lambda run: run["capacity"] / run["peak_live"]),
+        "warm_cost": each("timed", warm_cost),
+        "warm_over_torch": over(TORCH, "timed", warm_cost),
+        "warm_over_rmm": over(RMM, "timed", warm_cost),
+        "first_over_torch": over(TORCH, "roomy", itemgetter("driver_us")),
         # A slab is the whole device, whatever the trace.
-        "peak_held": {} if allocator == RMM else held,
-        "completed": completes("tight"),
-        "map_calls": calls("maps", "unmaps"),
-        "memory_calls": calls("creates", "releases", "mallocs", "frees"),
-        "ns_per_op": times(allocator),
-        "time_over_torch": torch,
-        "time_over_rmm": rmm,
-        "ahead": {
-            it: int(max(a, b) < 1) if (a := torch[it]) and (b := rmm[it]) else None for it in traces
-        },
-        "lagging_uncapped": completes("uncapped_lagging"),
-        "lagging_completed": completes("tight_lagging"),
-        "host_waits": each("tight_lagging", lambda run: run["syncs"]),
-        "stream_waits": each("tight_lagging", lambda run: run["waits"]),
+        "peak_held": {} if allocator == RMM else {it: held[it] or None for it in traces},
+        "default_over_torch": over(TORCH, "timed_on_default", itemgetter("ns_per_op")),
+        "completed": {trace: int(runs["tight"]["completed"]) for trace, runs in traces.items()},
+        "tight_over_expandable": over(EXPANDABLE, "tight", itemgetter("driver_us")),
+        "host_waits": each("tight", itemgetter("syncs")),
+        "stream_waits": each("tight", itemgetter("waits")),
+        "smallest": each("smallest", lambda run: run["capacity"] / run["peak_live"]),
         "errors": {it: sum("error" in run for run in runs.values()) for it, runs in traces.items()},
     }
 
@@ -83,7 +72,7 @@ def figures_of(results: Results, allocator: str) -> dict[str, Figures]:
 def summarise(row: str, figures: Figures) -> Summary:
     values = [value for value in figures.values() if value is not None]
     summary: Summary = {"traces": len(values), "missing": len(figures) - len(values)}
-    if values and row in (*RATIOS, "ns_per_op"):
+    if values and row not in COUNTS:
         summary.update(geometric_mean=geometric_mean(values), worst=max(values))
     elif values:
         summary["total"] = sum(values)
@@ -91,7 +80,7 @@ def summarise(row: str, figures: Figures) -> Summary:
 
 
 def number(row: str, value: float | None) -> str:
-    decimals = 3 if row in RATIOS else 1 if row == "ns_per_op" else 0
+    decimals = 0 if row in COUNTS or row == "warm_cost" else 4 if row == "smallest" else 3
     return "-" if value is None else f"{value:,.{decimals}f}"
 
 

@@ -1,10 +1,13 @@
 //! Times the driver's calls on device 0, then replays each trace that is named through
 //! stowmem, `cuMemAlloc` and `cuMemAllocAsync`.
 //!
+//! With `--list TRACE` it only prints the trace's operations, for `beside_pytorch.py`.
+//!
 //! No work runs on the memory. Each block is freed on the stream that allocated it.
 
 use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use cudarc::driver::{CudaContext, DriverError, result};
+use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use stowmem::{Device, Stream};
@@ -33,6 +36,24 @@ impl Stopwatch {
         }
         value
     }
+
+    /// The median time of a call in microseconds, if it was made.
+    fn median(&self, name: &str) -> Option<f64> {
+        let mut samples = self.0.iter().find(|it| it.0 == name)?.1.clone();
+        samples.sort();
+        Some(samples[samples.len() / 2].as_secs_f64() * 1e6)
+    }
+
+    /// Prints a row for each pair of calls, as in the price list of `tests/peers`.
+    fn print(&self) {
+        println!("| Call | µs, median of {SAMPLES} |\n|---|--:|");
+        for pair in self.0.chunks(2) {
+            let names: Vec<_> = pair.iter().map(|it| it.0.as_str()).collect();
+            let prices = names.iter().filter_map(|name| self.median(name));
+            let prices: Vec<_> = prices.map(|price| format!("{price:.2}")).collect();
+            println!("| {} | {} |", names.join("; "), prices.join("; "));
+        }
+    }
 }
 
 fn time_driver_calls(cuda: &Cuda) -> Result<(), Error> {
@@ -42,36 +63,39 @@ fn time_driver_calls(cuda: &Cuda) -> Result<(), Error> {
     let region = cuda.acquire(256.into())?;
     // SAFETY: every handle is live, each round waits for its work, and no work uses the pages.
     unsafe {
-        for _ in 0..SAMPLES {
-            cuda.fill(first, region.address, 0, region.size)?;
-            watch.time("identify a stream", || cuda.stream_status(first))?;
-            watch.time("record an event", || cuda.record_event(event, first))?;
-            watch.time("stream wait", || cuda.wait_event(second, event))?;
-            watch.time("host wait for a small fill", || cuda.sync_stream(second))?;
-            watch.time("query a finished event", || cuda.query_event(event))?;
-        }
-        for (pages, count) in cuda.pages().into_iter().flat_map(|it| [(it, 1), (it, 8)]) {
+        for (pages, count) in cuda.pages().into_iter().flat_map(|it| [(it, 1), (it, 64)]) {
             let size = count * pages.page_size();
-            let name = |call| format!("{call} {} MiB", size >> 20);
+            let name = |call| format!("{call}, {} MiB", size >> 20);
             let address = pages.reserve(size)?;
             for _ in 0..SAMPLES {
-                let chunk = watch.time(&name("create"), || pages.create(size))?;
-                watch.time(&name("map and open"), || pages.map(address, chunk))?;
-                watch.time(&name("unmap"), || pages.unmap(address, chunk))?;
-                watch.time(&name("release"), || pages.destroy(chunk))?;
+                let chunk = watch.time(&name("`cuMemCreate`"), || pages.create(size))?;
+                watch.time(&name("`cuMemRelease`"), || pages.destroy(chunk))?;
+                let chunk = pages.create(size)?;
+                watch.time(&name("`cuMemMap` and `cuMemSetAccess`"), || {
+                    pages.map(address, chunk)
+                })?;
+                watch.time(&name("`cuMemUnmap`"), || pages.unmap(address, chunk))?;
+                pages.destroy(chunk)?;
             }
             pages.unreserve(address, size)?;
+        }
+        for _ in 0..SAMPLES {
+            let plain = watch.time("`cuMemAlloc`", || cuda.acquire((2 << 20).into()))?;
+            watch.time("`cuMemFree`", || cuda.release(plain))?;
+            cuda.fill(first, region.address, 0, region.size)?;
+            watch.time("Recording an event", || cuda.record_event(event, first))?;
+            watch.time("a stream wait", || cuda.wait_event(second, event))?;
+            watch.time("A host wait for a small fill", || cuda.sync_stream(second))?;
+            watch.time("`cuMemGetInfo`", || cuda.free_bytes())?;
+            watch.time("A question about an event", || cuda.query_event(event))?;
+            watch.time("the two about a stream", || cuda.stream_status(first))?;
         }
         cuda.release(region)?;
         cuda.destroy_event(event)?;
         cuda.destroy_stream(first)?;
         cuda.destroy_stream(second)?;
     }
-    println!("{:<28} median of {SAMPLES}", "Call");
-    for (name, mut samples) in watch.0 {
-        samples.sort();
-        println!("{name:<28} {:.1?}", samples[SAMPLES / 2]);
-    }
+    watch.print();
     Ok(())
 }
 
@@ -158,7 +182,25 @@ fn compare(cuda: &Cuda, trace: &Trace) -> Fallible<[String; 3]> {
     Ok([ours, plain, pooled])
 }
 
+/// Prints each operation's slot, its size or 0 for a free, and its stream.
+fn list(trace: &Trace) -> Fallible<()> {
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    for op in trace.ops() {
+        match op {
+            Op::Allocate { slot, size, stream } => writeln!(out, "{slot} {size} {stream}")?,
+            Op::Free { slot, .. } => writeln!(out, "{slot} 0 0")?,
+            Op::EmptyCache => {}
+        }
+    }
+    Ok(out.flush()?)
+}
+
 fn report() -> Fallible<()> {
+    if let [flag, path] = &Vec::from_iter(std::env::args_os().skip(1))[..]
+        && flag == "--list"
+    {
+        return list(&Trace::open(path, None)?);
+    }
     let cuda = Cuda::open(0)?;
     // This binds the context to the thread, as the driver's own allocators need.
     let _context = CudaContext::new(0)?;
