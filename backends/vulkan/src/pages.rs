@@ -74,18 +74,20 @@ impl SparsePages {
         Ok(())
     }
 
-    /// Queues the binding of `size` bytes to `memory`, or to none if that is null (P1).
-    fn bind(&self, address: u64, size: u64, memory: vk::DeviceMemory) -> Result<(), Error> {
+    /// Queues the binding of chunks side by side from `address`. A null one unbinds its range (P1).
+    fn bind(&self, address: u64, chunks: &[Chunk]) -> Result<(), Error> {
         let find = |span: &Span, offset| Some((span.buffer.as_ref()?.handle, offset));
         let (buffer, offset) =
             (self.memory.addresses.with(address, find)?).ok_or(Error::StaleHandle)?;
-        let range = [vk::SparseMemoryBind::default()
-            .resource_offset(offset)
-            .size(size)
-            .memory(memory)];
+        let (mut ranges, mut size) = (Vec::new(), 0);
+        for chunk in chunks {
+            let range = vk::SparseMemoryBind::default().memory(Handle::from_raw(chunk.handle));
+            ranges.push(range.resource_offset(offset + size).size(chunk.size));
+            size += chunk.size;
+        }
         let buffers = [vk::SparseBufferMemoryBindInfo::default()
             .buffer(buffer)
-            .binds(&range)];
+            .binds(&ranges)];
         let context = &self.memory.allocator.context;
         context.refuse_if_ruined()?;
         let _queues = context.lock_queues();
@@ -101,7 +103,7 @@ impl SparsePages {
             .push_next(&mut values);
         // The last queue has the fewest streams.
         let queue = context.handles.queues[context.handles.queues.len() - 1];
-        // SAFETY: the queue can bind and is locked, and the range is whole pages of the buffer.
+        // SAFETY: the queue can bind and is locked, and the ranges are whole pages of the buffer.
         let queued =
             unsafe { (context.device()).queue_bind_sparse(queue, &[info], vk::Fence::null()) };
         self.memory
@@ -109,6 +111,10 @@ impl SparsePages {
             .check("vkQueueBindSparse", size, queued)?;
         self.binds.note_issued(next[0]);
         self.binds.note_queued(next[0]);
+        for range in ranges {
+            let chunk = (!range.memory.is_null()).then_some((range.memory, range.size));
+            (self.memory.addresses).note_chunk(address + (range.resource_offset - offset), chunk);
+        }
         Ok(())
     }
 
@@ -182,15 +188,18 @@ unsafe impl Pages for SparsePages {
     }
 
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
-        let memory = vk::DeviceMemory::from_raw(chunk.handle);
-        self.bind(address, chunk.size, memory)?;
-        (self.memory.addresses).note_chunk(address, Some((memory, chunk.size)));
-        Ok(())
+        self.bind(address, &[chunk])
+    }
+
+    unsafe fn map_row(&self, address: u64, chunks: &[Chunk]) -> Result<usize, Error> {
+        if chunks.is_empty() {
+            return Err(Error::ZeroSize);
+        }
+        self.bind(address, chunks).map(|()| chunks.len())
     }
 
     unsafe fn unmap(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
-        self.bind(address, chunk.size, vk::DeviceMemory::null())?;
-        self.memory.addresses.note_chunk(address, None);
-        Ok(())
+        let nothing = vk::DeviceMemory::null().as_raw();
+        self.bind(address, &[Chunk::new(nothing, chunk.size)])
     }
 }

@@ -46,6 +46,7 @@ const CLAUSES: &[Clause] = clauses! {
         reservations_are_aligned_apart_and_free,
         bad_page_sizes_are_errors,
         mapped_chunks_join_into_one_range,
+        a_row_maps_as_many_chunks_as_it_says,
         a_chunk_can_move_to_another_address;
     streams:
         stream_numbers_are_never_reused,

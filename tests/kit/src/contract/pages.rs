@@ -91,6 +91,34 @@ pub(super) fn mapped_chunks_join_into_one_range(rig: &Rig<'_>) -> Outcome {
     }
 }
 
+pub(super) fn a_row_maps_as_many_chunks_as_it_says(rig: &Rig<'_>) -> Outcome {
+    let (pages, page) = rig.pages()?;
+    let mut address = rig.reservation(5 * page)? + page;
+    let chunks = [rig.chunk(page)?, rig.chunk(2 * page)?, rig.chunk(page)?];
+    let (len, mut rest, mut ends) = (page.min(500), &chunks[..], Vec::new());
+    while !rest.is_empty() {
+        // SAFETY: the chunks are mapped nowhere, and fit in what is left of the reservation.
+        let count = unsafe { pages.map_row(address, rest) }?;
+        let offered = rest.len();
+        ensure!(
+            (1..=offered).contains(&count),
+            "{count} of {offered} chunks were mapped"
+        );
+        for &chunk in &rest[..count] {
+            // SAFETY: it is mapped there, and the device is idle by then.
+            rig.defer(move || unsafe { pages.unmap(address, chunk) });
+            address += chunk.size;
+            ends.push((address - len, pattern(ends.len(), len as usize)));
+        }
+        rest = &rest[count..];
+    }
+    // SAFETY: each range is the end of a mapped chunk.
+    unsafe {
+        (ends.iter()).try_for_each(|(at, bytes)| rig.write(*at, bytes))?;
+        (ends.iter()).try_for_each(|(at, bytes)| rig.expect(*at, bytes))
+    }
+}
+
 pub(super) fn a_chunk_can_move_to_another_address(rig: &Rig<'_>) -> Outcome {
     let (_, page) = rig.pages()?;
     let start = rig.reservation(3 * page)?;
