@@ -24,9 +24,9 @@ impl<A: HeapAccess> SlowPath<A> {
             self.slack_bytes(want)
         };
         if want.size > slack || self.heap_mut().ranges.ensure_room(1, "segments").is_err() {
+            // This is no move, which would widen the slack: more idle segments seldom fit a request.
             let excess = want.size.saturating_sub(slack).max(1);
             self.release_segments(self.supply().held_bytes().saturating_sub(excess))?;
-            self.has_moved |= self.given_back_bytes() > 0;
         }
         self.heap_mut().ranges.ensure_room(1, "segments")?;
         // A sentinel, the block and what is left over.

@@ -28,6 +28,18 @@ fn empty_segments_go_back_only_when_growth_would_pass_the_slack() {
 }
 
 #[test]
+fn giving_a_segment_back_does_not_widen_the_slack() {
+    let mut pool = pool(Heap::new(), GIB);
+    let halves = [50 * MIB; 2].map(|size| pool.alloc(size).unwrap());
+    halves.into_iter().for_each(|it| pool.free(it).unwrap());
+    for mib in 60..70 {
+        let block = pool.alloc(mib * MIB).unwrap();
+        assert!(pool.backend().held_bytes() <= 108 * MIB, "at {mib} MiB");
+        pool.free(block).unwrap();
+    }
+}
+
+#[test]
 fn a_new_segment_within_the_slack_is_preferred_to_a_wait() {
     for (slack, waits) in [(50, 0), (0, 1)] {
         let heap = Heap::new().slack_percent(slack).wait_only_when_full(false);
