@@ -31,7 +31,5 @@ if has_device vulkan; then
     # Status 1 says that the trace is larger than the device.
     "$here/stowmem" replay "$trace" --backend vulkan || [ $? = 1 ]
   done
-  "$here/vulkan_peers" "$here"/traces/*.zst
-  "$here/vulkan_peers" --no-pages "$here"/traces/*.zst
 fi
 [ -n "$found" ]

@@ -8,7 +8,6 @@ pack() {
   local programs program
   programs=$(cargo build --manifest-path "$tests/../Cargo.toml" --profile "${GPU_PROFILE:-release}" \
     -p stowmem-tests --test contract --example gpu_report -p stowmem-bench --bin spill \
-    --bin vulkan_peers --features stowmem-bench/vulkan \
     -p stowmem-vulkan-tests --test backend -p stowmem-examples --example vulkan -p stowmem-cli --bin stowmem \
     --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
   mkdir -p -- "$1/traces"
