@@ -4,7 +4,7 @@
 //! O2. Only a request with that note is given its free nodes, and only once all of them are free.
 
 use super::Heap;
-use super::access::{HeapAccess, SlowPath, Turn};
+use super::access::{HeapAccess, SlowPath};
 use super::layout::Layout;
 use super::links::SLOW_PATH_LISTS;
 use super::node::{Node, Word, Zone};
@@ -40,7 +40,7 @@ impl<A: HeapAccess> SlowPath<A> {
             Err(error) if error.is_out_of_memory() => {}
             outcome => return outcome,
         }
-        self.access.take_turn(Turn::Alone)?;
+        self.ask_for_room_alone()?;
         self.refuse_if_doomed(want)?;
         self.refuse_if_waiting()?;
         self.trim(0)?;

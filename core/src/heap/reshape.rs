@@ -195,7 +195,7 @@ impl<A: HeapAccess> SlowPath<A> {
             let size = span.end - span.start;
             let (anchor, want) = (block.ticket.slot, Want { size, ..want });
             if self.refuse_if_doomed(&want).is_err() {
-                self.ask_for_room()?;
+                self.ask_for_room_alone()?;
                 self.refuse_if_doomed(&want)?;
             }
             let held_before = self.supply().held_bytes();

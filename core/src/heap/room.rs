@@ -1,6 +1,6 @@
 //! How much memory the heap may take: what the device has, what limits allow, and the slack.
 
-use super::access::{HeapAccess, SlowPath};
+use super::access::{HeapAccess, SlowPath, Turn};
 use super::policy::Policy;
 use super::search::Want;
 use crate::Error;
@@ -38,14 +38,22 @@ impl<A: HeapAccess> SlowPath<A> {
         Ok(available.is_some())
     }
 
-    /// Learns from the backend's refusal of `size` more bytes.
-    pub(super) fn note_full(&mut self, size: u64) -> Result<(), Error> {
-        let would_hold = self.held_bytes().saturating_add(size);
-        if let DeviceRoom::Silent { refused_at } = &mut self.heap_mut().device_room {
-            *refused_at = would_hold;
-        }
+    /// Asks afresh, with no other thread in the backend: any of them may have taken memory
+    /// between the two figures, and other programs may have given some back.
+    pub(super) fn ask_for_room_alone(&mut self) -> Result<(), Error> {
+        self.access.take_turn(Turn::Alone)?;
         self.has_asked = false;
         self.ask_for_room().map(drop)
+    }
+
+    /// Learns from the backend's refusal of `size` more bytes. One that once failed to say is asked again.
+    pub(super) fn note_full(&mut self, size: u64) -> Result<(), Error> {
+        let refused_at = self.held_bytes().saturating_add(size);
+        (self.has_asked, self.heap_mut().device_room) = (false, DeviceRoom::Unasked);
+        if !self.ask_for_room()? {
+            self.heap_mut().device_room = DeviceRoom::Silent { refused_at };
+        }
+        Ok(())
     }
 
     pub fn held_bytes(&self) -> u64 {

@@ -7,7 +7,7 @@
 //! 5. The caller's wait for queued work: [`Error::WouldBlock`].
 //! 6. All idle memory given back, and just the missing pages taken again.
 
-use super::access::{HeapAccess, Site, SlowPath, Turn};
+use super::access::{HeapAccess, Site, SlowPath};
 use super::policy::Policy;
 use super::search::{Effort, Found, Want, Window};
 use crate::block::TagId;
@@ -43,7 +43,12 @@ impl<A: HeapAccess> SlowPath<A> {
             // Idle memory takes up bookkeeping too.
             Err(Error::BookkeepingFull { .. }) => self.try_everything(want),
             // With no turn to be had, memory that is backed already may still serve.
-            Err(Error::WouldBlock { mark }) if mark.is_idle() => self.try_everything(want),
+            Err(Error::WouldBlock { mark }) if mark.is_idle() => {
+                match self.search(want, Effort::Thorough).ready {
+                    Some(window) if window.missing_bytes == 0 => self.fill(window, want),
+                    _ => Err(Error::WouldBlock { mark }),
+                }
+            }
             Err(error) if error.is_out_of_memory() => self.try_everything(want),
             outcome => outcome,
         };
@@ -73,17 +78,14 @@ impl<A: HeapAccess> SlowPath<A> {
             return self.fill(window, want);
         }
         self.refuse_if_doomed(want)?;
-        let growth = if self.is_paged() {
-            found.ready.map(|window| window.missing_bytes)
-        } else {
-            Some(want.size)
-        };
+        let growth =
+            (found.ready.filter(|_| self.is_paged())).map_or(want.size, |it| it.missing_bytes);
         let room = if self.heap().policy.wait_only_when_full {
             self.spare_bytes()
         } else {
             self.slack_bytes(want)
         };
-        let window = if growth.is_some_and(|bytes| bytes <= room) {
+        let window = if growth <= room {
             self.prefer_own_lane(found.ready, want)
         } else {
             found.cheapest()
@@ -105,9 +107,7 @@ impl<A: HeapAccess> SlowPath<A> {
             return Err(error);
         }
         let spare_before = self.spare_bytes();
-        self.access.take_turn(Turn::Alone)?;
-        // Others may have given memory back since the backend was last asked.
-        self.ask_for_room()?;
+        self.ask_for_room_alone()?;
         self.refuse_if_doomed(want)?;
         // Whoever shares the heap may ask about more timelines in a turn alone.
         if A::IS_SHARED

@@ -952,8 +952,8 @@ stowmem_status stowmem_capture_end(const struct stowmem_capture *capture);
 // queued on the device by now has ended. It ends the capture first, if need be. Null is ignored.
 stowmem_status stowmem_capture_close(struct stowmem_capture *capture);
 
-// Says that you may capture streams of the device, with no pool of ours, until the notice is closed.
-// Meanwhile trusted streams are treated as borrowed ones are, and a call that would wait for the
+// Says that you may capture trusted streams of the device, with no pool of ours, until the notice is closed.
+// Meanwhile they are treated as borrowed ones are, and a call that would wait for the
 // whole device gives `STOWMEM_CAPTURING`. `stowmem_capture_announce` needs no such notice.
 stowmem_status stowmem_device_announce_capture(const struct stowmem_device *device,
                                                struct stowmem_capture_notice **out);

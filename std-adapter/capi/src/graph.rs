@@ -202,8 +202,8 @@ pub extern "C" fn stowmem_capture_close(capture: *mut stowmem_capture) -> stowme
     close(capture)
 }
 
-/// Says that you may capture streams of the device, with no pool of ours, until the notice is closed.
-/// Meanwhile trusted streams are treated as borrowed ones are, and a call that would wait for the
+/// Says that you may capture trusted streams of the device, with no pool of ours, until the notice is closed.
+/// Meanwhile they are treated as borrowed ones are, and a call that would wait for the
 /// whole device gives `STOWMEM_CAPTURING`. `stowmem_capture_announce` needs no such notice.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_announce_capture(

@@ -64,7 +64,7 @@ impl Device {
     ///
     /// # Safety
     /// `raw` is a live stream of this device, the same one on every thread, for
-    /// as long as `owner` lives. Nobody captures it but through this device.
+    /// as long as `owner` lives. Nobody captures it but through a [`GraphPool`](crate::GraphPool).
     ///
     /// # Errors
     /// As [`Device::borrow_stream`].
@@ -86,14 +86,13 @@ impl Device {
         Ok(stream)
     }
 
-    /// Says that a stream of this device may be captured, by a capture of your own, until the result is
-    /// dropped. Meanwhile [trusted](crate::DeviceBuilder::trust_streams) streams are treated as
-    /// borrowed ones are, and a call that would wait for the whole device gives [`Error::Capturing`].
+    /// Says that [trusted](crate::DeviceBuilder::trust_streams) streams may be captured, by captures of
+    /// your own, until the result is dropped. Meanwhile they are treated as borrowed ones are, and a call
+    /// that would wait for the whole device gives [`Error::Capturing`]. To capture an adopted
+    /// stream or one of ours, use [`GraphPool::announce`](crate::GraphPool::announce).
     #[must_use = "the announcement ends when it is dropped"]
     pub fn announce_capture(&self) -> CaptureNotice {
-        self.0.timeline().gate.enter();
-        // Whoever has the lock may have seen no capture, and be recording an event.
-        self.pool().with_timelines(|_| ());
+        self.0.count_capture();
         CaptureNotice(self.clone())
     }
 
@@ -134,6 +133,15 @@ impl Device {
         let stake = stream.stake_in(&state.held);
         *state.held_stake.lock() = Some(stake);
         Ok(Self(stream))
+    }
+}
+
+impl Stream {
+    /// Counts a capture that is about to begin, and returns once nobody can be touching a trusted stream unasked.
+    pub(crate) fn count_capture(&self) {
+        self.timeline().gate.enter();
+        // Whoever has the lock may have seen no capture, and be recording an event.
+        self.pool().with_timelines(|_| ());
     }
 }
 

@@ -140,7 +140,7 @@ impl PoolInner {
             state.open = Some(open);
             Ok(())
         })?;
-        self.stream.timeline().gate.enter();
+        self.stream.count_capture();
         Ok(())
     }
 

@@ -69,7 +69,10 @@ impl SharedPool {
             session.reap();
             session.give_back_chunks();
             session.drain_caches();
-            session.take_over_freed(caller);
+            // That makes the caller wait for other streams, which only a full device justifies.
+            if error != NO_TURN {
+                session.take_over_freed(caller);
+            }
             attempts += 1;
             if session.freed_bytes() == freed_bytes && !has_skipped || attempts == MAX_ATTEMPTS {
                 let work = session.worth_waiting_for(&error);
@@ -239,7 +242,9 @@ impl PoolLock for Session<'_> {
     }
 
     fn take_turn(&mut self, turn: Turn) -> Result<(), Error> {
-        if (self.has_swept || !self.released.chunks.has_due()) && self.try_turn(turn) {
+        // A turn is never lost halfway, which would strand what was got in it.
+        let must_sweep = self.turn.is_none() && !self.has_swept && self.released.chunks.has_due();
+        if !must_sweep && self.try_turn(turn) {
             return Ok(());
         }
         self.wanted.get_or_insert(turn);

@@ -31,6 +31,24 @@ fn a_hopeless_request_fails_in_a_few_calls_when_others_hold_part_of_the_device()
 }
 
 #[test]
+fn memory_that_others_have_given_back_is_found_by_every_kind_of_request() {
+    run(|standin| {
+        standin.set_capacity(0, GIB);
+        for kind in 0..3 {
+            let (others, device) = (Cuda::open(0).unwrap(), open());
+            let (theirs, stream) = (others.create(900 * MIB).unwrap(), device.default_stream());
+            let mut buffer = stream.alloc(2 * MIB).unwrap();
+            unsafe { others.destroy(theirs) }.unwrap();
+            match kind {
+                0 => drop(stream.alloc(512 * MIB).unwrap()),
+                1 => drop(stream.alloc(Request::new(512 * MIB).own_region()).unwrap()),
+                _ => stream.resize(&mut buffer, 512 * MIB).unwrap(),
+            }
+        }
+    });
+}
+
+#[test]
 fn headroom_is_left_for_other_libraries_by_every_kind_of_memory() {
     run(|standin| {
         standin.set_capacity(0, 256 * MIB);

@@ -89,6 +89,20 @@ fn a_reader_waits_for_the_write_alone_unless_the_caller_has_the_address() {
 }
 
 #[test]
+fn a_chunk_that_falls_due_is_no_reason_to_wait_for_another_stream() {
+    on_sim(GIB, |sim, _, a, b| {
+        let mut sparse = a.alloc_sparse(2 * MIB).unwrap();
+        sparse.back(&a, ..).unwrap();
+        a.fill(sparse.view_mut(..).unwrap(), 1).unwrap();
+        b.fill(&mut b.alloc(64 * MIB).unwrap(), 1).unwrap();
+        sparse.release(&a, ..).unwrap();
+        sim.finish(a.raw());
+        a.alloc(64 * MIB).unwrap();
+        assert_eq!(sim.calls(Call::WaitEvent), 0);
+    });
+}
+
+#[test]
 fn a_trim_forgets_the_peak() {
     on_sim(16 * GIB, |sim, device, a, _| {
         let grow = |bytes: u64| {
