@@ -71,6 +71,8 @@ unsafe extern "C" {
     pub fn stowmem_graph_launch(graph: Handle, stream: Handle, reads: *const Range, read_count: usize, writes: *const Range, write_count: usize) -> i32;
     pub fn stowmem_graph_close(graph: Handle) -> i32;
     pub fn stowmem_capture_announce(pool: Handle, stream: Handle, out: Out) -> i32;
+    pub fn stowmem_device_announce_capture(device: Handle, out: Out) -> i32;
+    pub fn stowmem_capture_notice_close(notice: Handle) -> i32;
     pub fn stowmem_capture_end(capture: Handle) -> i32;
     pub fn stowmem_capture_close(capture: Handle) -> i32;
 

@@ -140,6 +140,10 @@ impl World {
                 &unless_custom,
             );
             expect(stowmem_stream_close(adopted), &[OK]);
+            let notice = open(|out| stowmem_device_announce_capture(device, out));
+            expect(stowmem_capture_close(notice), &[BAD_HANDLE]);
+            expect(stowmem_capture_notice_close(notice), &[OK]);
+            expect(stowmem_capture_notice_close(notice), &[BAD_HANDLE]);
         }
     }
 
