@@ -12,11 +12,23 @@ has_device() {
   found=yes
 }
 
+# Trains under PyTorch's allocator and under ours.
+train() {
+  torch=$(python3 -c 'import torch; print(torch.__path__[0])')
+  for headers in "$torch"/../nvidia/cu13 "$torch"/../nvidia/cuda_runtime "${CUDA_HOME:-/usr/local/cuda}"; do
+    [ ! -f "$headers/include/cuda_runtime_api.h" ] || break
+  done
+  CXXFLAGS="-O2 -idirafter $torch/../triton/backends/nvidia/include" "$here/pytorch/build.sh" "$torch" "$headers/include" "$here"
+  python3 "$here/pytorch/train.py" "$here/libstowmem_torch.so"
+  python3 "$here/pytorch/train.py" "$here/libstowmem_torch.so" --graphs
+}
+
 if has_device cuda; then
   STOWMEM_REQUIRE_GPU=1 "$here/contract" --exact cuda_keeps_the_contract_on_a_gpu
   "$here/gpu_report" "$here"/traces/*.zst "$@"
   if python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
     python3 "$here/beside_pytorch.py" "$here"/traces/*.zst "$@"
+    train
   else
     echo "SKIPPED PyTorch's allocator: python3 has no torch with CUDA" >&2
   fi

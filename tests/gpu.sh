@@ -19,6 +19,7 @@ pack() {
     -p stowmem-capi --message-format json-render-diagnostics)
   install --strip -- "$(grep -o '[^"]*/libstowmem_c\.so' <<<"$programs")" "$1"
   install -- "$tests/peers/beside_pytorch.py" "$1"
+  cp -r -- "$tests"/../std-adapter/capi/{include,pytorch} "$1"
   cp -- "$tests"/traces/* "$1/traces"
   install -- "$tests/gpu-run.sh" "$1/run.sh"
 }

@@ -20,6 +20,8 @@ MATURIN_PEP517_ARGS="--profile dev" pip wheel --quiet --wheel-dir "$scratch" "gi
 wait "$installing"
 pip install --quiet --force-reinstall "$scratch"/stowmem-*-abi3-*.whl
 python/tests/standin.sh "$STANDIN_DIR"
+# The embed step has 2.11.
+python/tests/older_torch.sh 2.14.1 2.15.0
 cd "$scratch"
 # The buffer protocol has a name in Python from 3.12 on.
 printf 'stowmem._native.%s\n' __all__ Buffer.__buffer__ Buffer.__release_buffer__ >unchecked

@@ -13,7 +13,7 @@ def test_torch_on_the_cpu(apart):
     apart(pytest_on("torch_cpu.py"))
 
 
-@pytest.mark.parametrize("name", ["gpu.py"])
+@pytest.mark.parametrize("name", ["gpu.py", "torch_cuda.py"])
 def test_on_the_standin_driver(apart, standin, name):
     # A broken rule of CUDA's ends the process, and its message must not be captured.
     apart([*pytest_on(name), "--capture=no"], **standin)

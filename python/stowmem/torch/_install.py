@@ -51,7 +51,7 @@ def install(
     _plugins.check_version(any_version)
     _claim_log()
     if kind == "cuda":
-        _install_cuda(_merged({"streams": "trusted", "spill_to_host": (1 << 64) - 1}, settings))
+        _install_cuda(_merged({"spill_to_host": (1 << 64) - 1}, settings))
     elif isinstance(on, Device):
         _install_cpu(on)
     else:

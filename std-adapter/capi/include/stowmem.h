@@ -675,6 +675,14 @@ typedef struct stowmem_stats {
   uint64_t given_back_bytes;
 } stowmem_stats;
 
+// A run of device addresses. It will never grow.
+typedef struct stowmem_extent {
+  // The first of them.
+  uint64_t address;
+  // How many there are.
+  uint64_t bytes;
+} stowmem_extent;
+
 // What was handed out under one tag.
 typedef struct stowmem_tag_stats {
   // Set this to `sizeof` the struct, in the first element of an array.
@@ -1220,6 +1228,17 @@ stowmem_status stowmem_device_wake(const struct stowmem_device *device, const ch
 // Reads the device's figures. It walks every block, so it is for reports.
 stowmem_status stowmem_device_get_stats(const struct stowmem_device *device,
                                         struct stowmem_stats *out);
+
+// Reads the bytes held from the backend, with their peak and their limit, in constant time.
+stowmem_status stowmem_device_get_held(const struct stowmem_device *device,
+                                       struct stowmem_budget_stats *out);
+
+// Reads the first `capacity` runs of addresses that have the device's memory behind them, handed
+// out or not, in order, and gives how many there are in `count`. It walks every block.
+stowmem_status stowmem_device_get_extents(const struct stowmem_device *device,
+                                          struct stowmem_extent *extents,
+                                          size_t capacity,
+                                          size_t *count);
 
 // Lowers every peak, those of tags too, to the current value.
 stowmem_status stowmem_device_reset_peaks(const struct stowmem_device *device);

@@ -1,93 +1,97 @@
-// stowmem as PyTorch's CUDA allocator.
+// stowmem as PyTorch's CUDA allocator, for PyTorch 2.11 to 2.16.
 //
 // It implements PyTorch's allocator interface itself. `CUDAPluggableAllocator` would never check
 // for null, has no statistics, and doesn't say which device a recorded stream is on.
-#include <c10/cuda/CUDACachingAllocator.h>
+#include "ledger.hpp"
+#include "pools.hpp"
 
-#include <map>
-#include <mutex>
-#include <unordered_map>
-
-#include "stowmem.h"
-
+namespace stowmem_torch {
 namespace {
 
-namespace caching = c10::cuda::CUDACachingAllocator;
-using c10::DeviceIndex;
-using c10::MempoolId_t;
-using c10::cuda::CUDAStream;
+// Made by the installation. Tensors may be freed while the process exits, so they are never destroyed.
+Ledger* ledger;
+Pools* pools;
+std::atomic<bool> is_caching{true};
 
-void check(stowmem_status status) { TORCH_CHECK(status == STOWMEM_OK, "stowmem: ", stowmem_last_error()); }
-
-[[noreturn]] void refuse(const std::string& what) {
-  C10_THROW_ERROR(NotImplementedError, "stowmem's allocator for PyTorch does not support " + what);
+[[noreturn]] void refuse_sharing() {
+  C10_THROW_ERROR(NotImplementedError, "stowmem's allocator for PyTorch can't share CUDA tensors between processes");
 }
 
-stowmem_device* device_of(DeviceIndex index) {
-  stowmem_device* device;
-  check(stowmem_plugin_device(index, &device));
-  return device;
+void free_memory(void* memory) {
+  if (!memory) return;
+  Block block = ledger->remove(memory);
+  if (block.pool) return pools->free(memory);
+  Gpu& gpu = Gpu::of(block.device);
+  gpu.free(memory, block.bytes, block.free_on);
+  if (!is_caching) gpu.trim();
 }
 
-stowmem_stats stats_of(DeviceIndex index) {
-  stowmem_stats stats{};
-  stats.size = sizeof stats;
-  check(stowmem_device_get_stats(device_of(index), &stats));
-  return stats;
+// Null if there is no room.
+void* alloc_from_heap(const Block& block) {
+  void* memory = stowmem_malloc(block.bytes, block.device, block.stream);
+  stowmem_status status = memory ? STOWMEM_OK : stowmem_last_status();
+  if (status != STOWMEM_OUT_OF_MEMORY && status != STOWMEM_OVER_LIMIT) check(status);
+  return memory;
 }
 
-void free_memory(void* memory) { caching::get()->raw_delete(memory); }
-
-class Allocator final : public caching::CUDAAllocator {
-  struct Block {
-    size_t bytes;
-    DeviceIndex device;
-    cudaStream_t free_on;
-  };
-
-  std::mutex mutex_;
-  std::unordered_map<void*, Block> blocks_;
-  std::map<std::pair<DeviceIndex, cudaStream_t>, stowmem_stream*> adopted_;
-  std::atomic<uint64_t> used_devices_{0};
+class Allocator : public caching::CUDAAllocator {
   std::atomic<bool> initialized_{false};
-
-  // PyTorch never destroys its own streams, so stowmem may record events on them at any
-  // time. An external one, whose id is its address, may be gone by then, and gives null.
-  stowmem_stream* adopt(CUDAStream stream) {
-    if (stream.id() != 0 && stream.id() == reinterpret_cast<c10::StreamId>(stream.stream())) return nullptr;
-    std::lock_guard lock(mutex_);
-    stowmem_stream*& handle = adopted_[{stream.device_index(), stream.stream()}];
-    if (!handle) check(stowmem_stream_adopt(device_of(stream.device_index()), stream.stream(), &handle));
-    return handle;
-  }
+  std::mutex observers_mutex_;
+  std::vector<caching::OutOfMemoryObserver> observers_;
 
   void* take(size_t bytes, CUDAStream stream) {
     if (bytes == 0) return nullptr;
-    DeviceIndex device = stream.device_index();
-    // A free on the default stream also waits for the stream that allocated, without touching it.
-    cudaStream_t free_on = adopt(stream) ? stream.stream() : nullptr;
-    void* memory = stowmem_malloc(bytes, device, stream.stream());
-    if (!memory) {
-      stowmem_status status = stowmem_last_status();
-      // Training frameworks look for these first words.
-      TORCH_CHECK_WITH(OutOfMemoryError, status != STOWMEM_OUT_OF_MEMORY && status != STOWMEM_OVER_LIMIT,
-                       "CUDA out of memory. stowmem: ", stowmem_last_error());
-      check(status);
+    Block block{bytes, stream.device_index(), stream, nullptr, pools->route(stream), ledger->stack(RecordContext::STATE)};
+    void* memory;
+    if (block.pool) {
+      stowmem_clear_error();
+      memory = pools->alloc(bytes, stream);
+    } else {
+      if (Gpu::of(block.device).trust(stream)) block.free_on = stream;
+      memory = alloc_from_heap(block);
     }
-    used_devices_ |= uint64_t{1} << device;
-    std::lock_guard lock(mutex_);
-    blocks_[memory] = {bytes, device, free_on};
+    if (!memory) memory = take_or_fail(block, stream);
+    ledger->add(memory, std::move(block));
     return memory;
   }
 
-  static size_t total_bytes(CUDAAllocator& allocator, DeviceIndex device) {
-    return allocator.getMemoryInfo(device).second;
+  C10_NOINLINE void* take_or_fail(Block& block, CUDAStream stream) {
+    std::string why = stowmem_last_error();
+    if (!block.pool && pools->is_started()) {
+      ledger->note_retry(block.device);
+      pools->divider().emptyCache();
+      if (void* memory = alloc_from_heap(block)) return memory;
+      why = stowmem_last_error();
+      if (auto [memory, pool] = pools->alloc_as_last_resort(block.bytes, stream); memory) return block.pool = pool, memory;
+    }
+    auto [free_bytes, total_bytes] = getMemoryInfo(block.device);
+    ledger->note_failure(block, free_bytes);
+    std::unique_lock lock(observers_mutex_);
+    auto observers = observers_;
+    lock.unlock();
+    uint64_t limit_bytes = std::min<uint64_t>(total_bytes, Gpu::of(block.device).held().limit_bytes);
+    for (auto& observer : observers) observer(block.device, block.bytes, limit_bytes, free_bytes);
+    // Training frameworks look for these first words.
+    C10_THROW_ERROR(OutOfMemoryError,
+                    c10::str("CUDA out of memory. Tried to allocate ", c10::CachingAllocator::format_size(block.bytes),
+                             " on GPU ", int(block.device), ". stowmem: ", why.empty() ? "the pool's allocator refused" : why));
+  }
+
+  // Puts a block that the pools' divider has handed out in the ledger, and gives it our deleter.
+  static c10::DataPtr take_over(c10::DataPtr data, size_t bytes, void* raw_stream, MempoolId_t pool) {
+    DeviceIndex device = data.device().index();
+    auto stream = static_cast<cudaStream_t>(raw_stream);
+    ledger->add(data.get(), {bytes, device, stream, nullptr, pool, ledger->stack(RecordContext::STATE)});
+    void* memory = data.release_context();
+    return {memory, memory, &free_memory, data.device()};
   }
 
  public:
   std::string name() override { return "stowmem"; }
   void init(int) override { initialized_ = true; }
   bool initialized() override { return initialized_; }
+  bool isEnabled() const override { return is_caching; }
+  void enable(bool on) override { is_caching = on; }
 
   c10::DataPtr allocate(size_t bytes) override {
     CUDAStream stream = c10::cuda::getCurrentCUDAStream();
@@ -98,69 +102,66 @@ class Allocator final : public caching::CUDAAllocator {
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
     return take(bytes, c10::cuda::getStreamFromExternal(stream, c10::cuda::current_device()));
   }
-
   c10::DeleterFnPtr raw_deleter() const override { return &free_memory; }
-  void raw_delete(void* memory) override {
-    if (!memory) return;
-    std::unique_lock lock(mutex_);
-    auto block = blocks_.extract(memory);
-    lock.unlock();
-    TORCH_CHECK(block, "stowmem: ", memory, " is not a live allocation");
-    stowmem_free(memory, block.mapped().bytes, block.mapped().device, block.mapped().free_on);
-  }
+  void raw_delete(void* memory) override { free_memory(memory); }
 
   using CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
     if (!data || data.get_deleter() != &free_memory) return;
-    stowmem_device* owner = device_of(data.device().index());
-    if (stowmem_stream* adopted = adopt(stream)) return check(stowmem_record_use(owner, data.get(), adopted));
-    stowmem_stream* borrowed;
-    check(stowmem_stream_borrow(device_of(stream.device_index()), stream.stream(), &borrowed));
-    stowmem_status status = stowmem_record_use(owner, data.get(), borrowed);
-    stowmem_stream_close(borrowed);
-    check(status);
+    Block block = ledger->find(data.get()).value();
+    if (block.pool) return pools->record_use(data.get(), block.device, stream);
+    Gpu::of(block.device).record_use(data.get(), stream);
   }
 
-  void emptyCache(MempoolId_t) override {
-    for (DeviceIndex device = 0; device < 64; device++)
-      if (used_devices_ >> device & 1) check(stowmem_device_trim(device_of(device), 0, nullptr));
+  void emptyCache(MempoolId_t pool) override {
+    if (pools->is_started()) pools->divider().emptyCache(pool);
+    for (DeviceIndex device = 0; device < MAX_DEVICES; device++)
+      if (Gpu* gpu = Gpu::if_open(device)) gpu->trim(), ledger->note_trim(device);
   }
+
+  // Statistics and limits.
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    stowmem_stats ours = stats_of(device);
-    caching::DeviceStats stats;
-    auto set = [](auto& by_pool, uint64_t current, uint64_t peak) {
-      by_pool[0].current = current;  // the sum over all pools
-      by_pool[0].peak = peak;
-    };
-    set(stats.requested_bytes, ours.requested_bytes, ours.peak_requested_bytes);
-    set(stats.allocated_bytes, ours.handed_out_bytes, ours.peak_handed_out_bytes);
-    set(stats.reserved_bytes, ours.held_bytes, ours.peak_held_bytes);
-    stats.allocation[0].current = ours.buffers;
-    stats.allocation[0].allocated = ours.allocations;
+    caching::DeviceStats stats = ledger->stats(device);
+#if STOWMEM_TORCH_SINCE(13)
+    if (pools->is_started())
+      stats.reserved_bytes_by_private_pools = pools->divider().getDeviceStats(device).reserved_bytes_by_private_pools;
+#endif
     return stats;
   }
-  void resetPeakStats(DeviceIndex device) override { check(stowmem_device_reset_peaks(device_of(device))); }
-  void resetAccumulatedStats(DeviceIndex) override { refuse("resetting accumulated statistics"); }
+  void resetPeakStats(DeviceIndex device) override {
+    ledger->reset_peaks(device);
+    if (pools->is_started()) pools->divider().resetPeakStats(device);
+  }
+  void resetAccumulatedStats(DeviceIndex device) override {
+    ledger->reset_totals(device);
+    if (pools->is_started()) pools->divider().resetAccumulatedStats(device);
+  }
   // cuDNN searches only among the algorithms whose workspace fits in this. A 0 asks for a first guess.
   void cacheInfo(DeviceIndex device, size_t* largest) override {
-    stowmem_stats stats = stats_of(device);
+    stowmem_stats stats{};
+    stats.size = sizeof stats;
+    check(stowmem_device_get_stats(Gpu::of(device).device(), &stats));
     uint64_t under_limit = stats.limit_bytes - std::min(stats.limit_bytes, stats.held_bytes);
     if (*largest == 0) *largest = std::min<size_t>(getMemoryInfo(device).first, under_limit);
     *largest = std::max<size_t>(*largest, stats.largest_free_bytes);
   }
-
   double getMemoryFraction(DeviceIndex device) override {
-    return std::min(1.0, double(stats_of(device).limit_bytes) / total_bytes(*this, device));
+    return std::min(1.0, double(Gpu::of(device).held().limit_bytes) / getMemoryInfo(device).second);
   }
   void setMemoryFraction(double fraction, DeviceIndex device) override {
     TORCH_CHECK(0 <= fraction && fraction <= 1, "the memory fraction is ", fraction, ", not from 0 to 1");
-    check(stowmem_device_set_limit(device_of(device), fraction * total_bytes(*this, device)));
+    check(stowmem_device_set_limit(Gpu::of(device).device(), fraction * getMemoryInfo(device).second));
   }
+  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override { return {}; }
+
+  // Copies and other processes.
 
   // PyTorch asks once, and then takes the access for granted, even if this threw.
   void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
-    check(stowmem_device_add_peer(device_of(owner), user));
+    check(stowmem_device_add_peer(Gpu::of(owner).device(), user));
+    // That is for memory which is not ours.
+    pools->divider().enablePeerAccess(user, owner);
   }
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,
                           cudaStream_t stream, bool) override {
@@ -168,47 +169,148 @@ class Allocator final : public caching::CUDAAllocator {
     return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
-    C10_CUDA_CHECK(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToDevice));
+    C10_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, c10::cuda::getCurrentCUDAStream()));
   }
+  void* getBaseAllocation(void*, size_t*) override { refuse_sharing(); }
+  caching::ShareableHandle shareIpcHandle(void*) override { refuse_sharing(); }
+  std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse_sharing(); }
 
-  // A graph would go on using memory that we had handed out again, so capture never begins.
-  void beginAllocateToPool(DeviceIndex, MempoolId_t, std::function<bool(cudaStream_t)>) override {
-    refuse("CUDA graph capture or memory pools");
-  }
-  void endAllocateToPool(DeviceIndex, MempoolId_t) override {}
-  void releasePool(DeviceIndex, MempoolId_t) override {}
-  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex, MempoolId_t) override {
-    refuse("CUDA graph capture");
-  }
-  caching::CheckpointDelta setCheckpointPoolState(DeviceIndex, std::shared_ptr<caching::AllocatorState>) override {
-    refuse("CUDA graph capture");
-  }
+  // Graphs and pools.
 
-  bool isEnabled() const override { return true; }
-  void enable(bool on) override {
-    if (!on) refuse("turning caching off");
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) override {
+    pools->acquire(device, pool, std::move(source));
   }
-  bool isHistoryEnabled() override { return false; }
-  void recordHistory(bool on, caching::CreateContextFn, size_t, caching::RecordContext, bool,
-                     const std::vector<std::string>&) override {
-    if (on) refuse("memory history: set STOWMEM_LOG=FILE");
+  void releasePool(DeviceIndex device, MempoolId_t pool) override { pools->release(device, pool); }
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Pools::Filter filter) override {
+    pools->begin_route(device, pool, std::move(filter));
   }
-  caching::SnapshotInfo snapshot(MempoolId_t, bool) override { refuse("snapshots: set STOWMEM_LOG=FILE"); }
-  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override { return {}; }
-  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver) override { refuse("observers"); }
-  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override { refuse("trace trackers"); }
-  void* getBaseAllocation(void*, size_t*) override { refuse("sharing tensors between processes"); }
-  caching::ShareableHandle shareIpcHandle(void*) override { refuse("sharing tensors between processes"); }
-  std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse("sharing tensors between processes"); }
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override { pools->end_route(device, pool); }
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) override { pools->set_serves_on_oom(device, pool, use); }
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) override { pools->divider().setNoSplit(device, pool); }
+  int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override { return pools->divider().getPoolUseCount(device, pool); }
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected) override {
+    return pools->divider().checkPoolLiveAllocations(device, pool, expected);
+  }
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool) override {
+    return pools->divider().getCheckpointState(device, pool);
+  }
+  caching::CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
+    auto delta = pools->unprofiled([&](auto& divider) { return divider.setCheckpointPoolState(device, std::move(state)); });
+    for (void* memory : delta.ptrs_freed) ledger->remove(memory);
+    std::unordered_map<size_t, c10::DataPtr*> revived;
+    for (c10::DataPtr& data : delta.dataptrs_allocd) revived[size_t(data.get())] = &data;
+    // Only a snapshot says how large they are.
+    for (auto& segment : pools->divider().snapshot({}, false).segments) {
+      size_t address = segment.address;
+      for (auto& block : segment.blocks) {
+        if (c10::DataPtr* data = revived[address])
+          *data = take_over(std::move(*data), block.requested_size, segment.stream, segment.owner_private_pool_id);
+        address += block.size;
+      }
+    }
+    return delta;
+  }
+#if STOWMEM_TORCH_SINCE(13)
+  void markCaptureBegin(DeviceIndex device) override { pools->divider().markCaptureBegin(device); }
+  void markCaptureEnd(DeviceIndex device) override { pools->divider().markCaptureEnd(device); }
+  c10::DataPtr allocateWithAddress(size_t bytes, void* address) override {
+    CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    auto pool = pools->route(stream);
+    TORCH_CHECK(pool, "stowmem: an address can be chosen only in a MemPool or a graph's pool");
+    auto data = pools->unprofiled([&](auto& divider) { return divider.allocateWithAddress(bytes, address); });
+    return data ? take_over(std::move(data), bytes, stream.stream(), *pool) : allocate(0);
+  }
+#endif
+#if STOWMEM_TORCH_SINCE(16)
+  bool isCaptureContext(DeviceIndex device) override { return pools->is_started() && pools->divider().isCaptureContext(device); }
+#endif
+
+  // History and observers.
+
+  caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_events) override {
+    caching::SnapshotInfo snapshot = pools->divider().snapshot(pool, with_events);
+    ledger->complete(snapshot, pool == MempoolId_t{}, with_events);
+    return snapshot;
+  }
+  bool isHistoryEnabled() override { return ledger->has_history(); }
+  void recordHistory(bool on, caching::CreateContextFn gather, size_t most_events, RecordContext stacks_for, bool clear,
+                     const std::vector<std::string>& skipped) override {
+    ledger->with_history([&](History& history) { history.configure(on, gather, most_events, stacks_for, clear, skipped); });
+  }
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
+    if (ledger->has_history())
+      ledger->with_history([&](History& history) { history.annotate(c10::cuda::current_device(), metadata); });
+  }
+  void pushCompileContext(std::string& context) override { History::compile_contexts.push_back(context); }
+  void popCompileContext() override {
+    if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
+  }
+  void setUserMetadata(const std::string& metadata) override { History::user_metadata = metadata; }
+  std::string getUserMetadata() override { return History::user_metadata; }
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+    ledger->with_history([&](History& history) { history.attach(std::move(tracker)); });
+  }
+  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
+    std::lock_guard lock(observers_mutex_);
+    observers_.push_back(std::move(observer));
+  }
+#if STOWMEM_TORCH_SINCE(12)
+  // These hear of requests that were refused without a try, and there are none.
+  void attachOomRejectionObserver(caching::OomRejectionObserver) override {}
+  Stack getContextForPointer(const void* address) override {
+    auto block = ledger->find(address);
+    return block ? block->stack : nullptr;
+  }
+#endif
+#if STOWMEM_TORCH_SINCE(14)
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* memory, const std::string& metadata) override {
+    auto block = ledger->find(memory);
+    TORCH_CHECK(block, "stowmem: ", memory, " is not a live allocation");
+    Stack stack = ledger->stack(RecordContext::ALLOC);
+    if (!ledger->has_history()) return;
+    ledger->with_history([&](History& history) {
+      TraceEntry event = history.event(TraceEntry::ANNOTATE, block->device, size_t(memory), block->bytes, block->stream,
+                                       block->pool.value_or(MempoolId_t{}), stack);
+      event.user_metadata_ = metadata;
+      history.add(std::move(event));
+    });
+  }
+#endif
+};
+
+// A pool's source has to be a whole allocator, of which only these calls are made.
+class Segments final : public Allocator {
+  std::mutex mutex_;
+  std::unordered_map<void*, Gpu*> owners_;
+
+  void* raw_alloc(size_t bytes) override {
+    Gpu& gpu = Gpu::of(c10::cuda::current_device());
+    void* segment = gpu.alloc_segment(bytes);
+    std::lock_guard lock(mutex_);
+    if (segment) owners_[segment] = &gpu;
+    return segment;
+  }
+  void* raw_alloc_with_stream(size_t bytes, cudaStream_t) override { return raw_alloc(bytes); }
+  void raw_delete(void* segment) override {
+    std::unique_lock lock(mutex_);
+    Gpu* owner = owners_.extract(segment).mapped();
+    lock.unlock();
+    owner->free_segment(segment);
+  }
 };
 
 }  // namespace
+}  // namespace stowmem_torch
 
 // Makes stowmem PyTorch's allocator. It returns 0, and changes nothing, if CUDA is already in use.
 extern "C" int stowmem_torch_install() {
-  // Tensors may be freed while the process exits, so this is never destroyed.
+  using namespace stowmem_torch;
   static Allocator* const ours = new Allocator;
-  if (caching::get() != ours && caching::get()->initialized()) return 0;
+  if (caching::get() == ours) return 1;
+  if (caching::get()->initialized()) return 0;
+  ledger = new Ledger;
+  pools = new Pools(*caching::get(), std::make_shared<Segments>(), [](auto& event) { ledger->note_pool_event(event); });
   caching::allocator.store(ours);
   c10::SetAllocator(c10::kCUDA, ours);
   return 1;

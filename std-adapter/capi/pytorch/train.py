@@ -1,5 +1,6 @@
 """Trains one small transformer on varying lengths under PyTorch's two allocator modes and
-under stowmem, checks that the losses agree, and prints step time and peak memory."""
+under stowmem, checks that the losses agree, and prints step time and peak memory. With --graphs
+each length has a CUDA graph of the whole step, and the graphs share a pool."""
 
 import argparse
 import ctypes
@@ -11,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import TypedDict
 
 import torch
@@ -19,7 +21,10 @@ from torch import nn
 # Each mode's PYTORCH_ALLOC_CONF.
 MODES = {"native": "", "expandable": "expandable_segments:True", "stowmem": ""}
 VOCABULARY, WIDTH, LAYERS, MAX_LENGTH = 8192, 512, 6, 1024
+GRAPH_LENGTHS = (MAX_LENGTH, 768, 512, 256, 64)
 MIB = 1 << 20
+
+Step = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Run(TypedDict):
@@ -39,7 +44,32 @@ def loss_of(model: nn.ModuleDict, tokens: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def train(steps: int, batch: int, device: str) -> Run:
+def captured(step: Step, batch: int, device: str) -> Step:
+    """As `step`, for the lengths in GRAPH_LENGTHS."""
+    inputs = {
+        n: torch.zeros(batch, n, dtype=torch.long, device=device) for n in GRAPH_LENGTHS
+    }
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    stream.wait_stream(torch.cuda.current_stream())
+    # The gradients, the optimizer's state and the libraries' workspaces must exist beforehand.
+    with torch.cuda.stream(stream):
+        for tokens in inputs.values():
+            step(tokens)
+    graphs, losses = {n: torch.cuda.CUDAGraph() for n in inputs}, {}
+    for length, graph in graphs.items():
+        with torch.cuda.graph(graph, pool, stream):
+            losses[length] = step(inputs[length])
+
+    def replay(tokens: torch.Tensor) -> torch.Tensor:
+        length = tokens.shape[1]
+        inputs[length].copy_(tokens)
+        graphs[length].replay()
+        return losses[length]
+
+    return replay
+
+
+def train(steps: int, batch: int, device: str, graphs: bool = False) -> Run:
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
     layer = nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, 0.0, batch_first=True)
@@ -51,19 +81,27 @@ def train(steps: int, batch: int, device: str) -> Run:
             "head": nn.Linear(WIDTH, VOCABULARY),
         }
     ).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, capturable=graphs)
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        loss = loss_of(model, tokens)
+        optimizer.zero_grad(set_to_none=not graphs)
+        torch.autograd.backward(loss)
+        optimizer.step()
+        return loss.detach()
+
+    run_step = captured(step, batch, device) if graphs else step
     lengths = random.Random(0)
     losses, seconds = [], []
     for _ in range(steps):
         # Each row counts up from a random token, which gives the model something to learn.
         first = torch.randint(VOCABULARY, (batch, 1))
-        tokens = (first + torch.arange(lengths.randint(32, MAX_LENGTH))) % VOCABULARY
+        length = (
+            lengths.choice(GRAPH_LENGTHS) if graphs else lengths.randint(32, MAX_LENGTH)
+        )
+        tokens = (first + torch.arange(length)) % VOCABULARY
         start = time.perf_counter()
-        loss = loss_of(model, tokens.to(device))
-        optimizer.zero_grad()
-        torch.autograd.backward(loss)
-        optimizer.step()
-        losses.append(loss.item())  # waits for the step
+        losses.append(run_step(tokens.to(device)).item())  # waits for the step
         seconds.append(time.perf_counter() - start)
     return Run(
         losses=losses,
@@ -112,6 +150,7 @@ def main() -> None:
     parser.add_argument("shim", help="the path of libstowmem_torch.so")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--graphs", action="store_true", help="replay CUDA graphs")
     parser.add_argument("--mode", choices=MODES, help="run only this, and print JSON")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch) < 1:
@@ -124,7 +163,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this needs a CUDA GPU, and a build of PyTorch for it")
     if arguments.mode:
-        print(json.dumps(train(arguments.steps, arguments.batch, "cuda")))
+        run = train(arguments.steps, arguments.batch, "cuda", arguments.graphs)
+        print(json.dumps(run))
     else:
         compare()
 

@@ -123,16 +123,17 @@ pub unsafe extern "C" fn stowmem_budget_get_stats(
     budget: Option<&stowmem_budget>,
     out: *mut stowmem_budget_stats,
 ) -> stowmem_status {
-    guard(|| {
-        let stats = budget_of(budget)?.stats();
-        let stats = stowmem_budget_stats {
-            size: 0,
-            limit_bytes: bytes_of(stats.limit),
-            used_bytes: stats.used_bytes,
-            peak_bytes: stats.peak_bytes,
-            refusals: stats.refusals,
-        };
-        // SAFETY: A3.
-        unsafe { write(out, &stats) }
-    })
+    // SAFETY: A3.
+    guard(|| unsafe { write(out, &stats_of(budget_of(budget)?)) })
+}
+
+pub(crate) fn stats_of(budget: &Budget) -> stowmem_budget_stats {
+    let stats = budget.stats();
+    stowmem_budget_stats {
+        size: 0,
+        limit_bytes: bytes_of(stats.limit),
+        used_bytes: stats.used_bytes,
+        peak_bytes: stats.peak_bytes,
+        refusals: stats.refusals,
+    }
 }

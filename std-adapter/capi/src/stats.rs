@@ -1,7 +1,7 @@
 //! Statistics, of a device and by tag.
 
 use crate::args::{Growable, checked_size, give, required, write};
-use crate::budget::bytes_of;
+use crate::budget::{bytes_of, stats_of, stowmem_budget_stats};
 use crate::device::{device_of, stowmem_device};
 use crate::status::{guard, stowmem_status};
 use std::ffi::c_char;
@@ -105,10 +105,65 @@ pub unsafe extern "C" fn stowmem_device_get_stats(
     })
 }
 
+/// Reads the bytes held from the backend, with their peak and their limit, in constant time.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_device_get_held(
+    device: Option<&stowmem_device>,
+    out: *mut stowmem_budget_stats,
+) -> stowmem_status {
+    // SAFETY: A3.
+    guard(|| unsafe { write(out, &stats_of(device_of(device)?.held_budget())) })
+}
+
+/// A run of device addresses. It will never grow.
+#[repr(C)]
+pub struct stowmem_extent {
+    /// The first of them.
+    pub address: u64,
+    /// How many there are.
+    pub bytes: u64,
+}
+
+/// Reads the first `capacity` runs of addresses that have the device's memory behind them, handed
+/// out or not, in order, and gives how many there are in `count`. It walks every block.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stowmem_device_get_extents(
+    device: Option<&stowmem_device>,
+    extents: *mut stowmem_extent,
+    capacity: usize,
+    count: *mut usize,
+) -> stowmem_status {
+    let fill = || {
+        required(
+            (capacity == 0 || !extents.is_null()).then_some(()),
+            "the array",
+        )?;
+        let mut blocks = device_of(device)?.blocks();
+        blocks.sort_unstable_by_key(|block| block.address);
+        let runs = blocks.chunk_by(|block, next| block.address + block.size == next.address);
+        for (index, run) in runs.clone().take(capacity).enumerate() {
+            let extent = stowmem_extent {
+                address: run[0].address,
+                bytes: run.iter().map(|block| block.size).sum(),
+            };
+            // SAFETY: A3, which for an array means as many elements as its capacity.
+            unsafe { extents.add(index).write(extent) };
+        }
+        Ok(runs.count())
+    };
+    // SAFETY: A3.
+    guard(|| unsafe { give(count, fill) })
+}
+
 /// Lowers every peak, those of tags too, to the current value.
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_device_reset_peaks(device: Option<&stowmem_device>) -> stowmem_status {
-    guard(|| device_of(device).map(stowmem::Device::reset_peaks))
+    guard(|| {
+        let device = device_of(device)?;
+        device.reset_peaks();
+        device.held_budget().reset_peak();
+        Ok(())
+    })
 }
 
 /// Reads the figures of the first `capacity` tags, in order of name, and gives how

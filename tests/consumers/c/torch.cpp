@@ -88,16 +88,29 @@ static size_t largest_workspace() {
   return bytes;
 }
 
-static void capture_is_refused() {
-  EXPECT_THROW(c10::NotImplementedError, "graph capture", caching::beginAllocateToPool(0, {1, 0}, nullptr));
+static void only_a_capture_with_a_pool_may_allocate() {
   CUDAStream stream = c10::cuda::getStreamFromPool();
   c10::cuda::setCurrentCUDAStream(stream);
-  EXPECT(allocate(MIB));
+  EXPECT(allocate(40 * MIB));
+  caching::beginAllocateToPool(0, {1, 0}, [](cudaStream_t raw) {
+    cudaStreamCaptureStatus status;
+    OK(cudaStreamIsCapturing(raw, &status));
+    return status == cudaStreamCaptureStatusActive;
+  });
   CUgraph graph;
   OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-  EXPECT_THROW(c10::Error, "captured", allocate(MIB));
+  OK(cudaMemsetAsync(allocate(40 * MIB).get(), 1, 40 * MIB, stream));
   OK(cuStreamEndCapture(stream, &graph));
-  EXPECT(allocate(MIB));
+  caching::endAllocateToPool(0, {1, 0});
+  EXPECT_THROW(c10::OutOfMemoryError, "CUDA out of memory", allocate(40 * MIB));
+  caching::releasePool(0, {1, 0});
+  EXPECT(allocate(40 * MIB));
+
+  cudaStream_t raw;
+  OK(cudaStreamCreate(&raw));
+  OK(cuStreamBeginCapture(raw, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  EXPECT_THROW(c10::Error, "captured", caching::raw_alloc_with_stream(MIB, raw));
+  OK(cuStreamEndCapture(raw, &graph));
 }
 
 static void empty_cache_and_the_memory_fraction_work() {
@@ -121,6 +134,6 @@ int main(int argc, char**) {
   an_external_stream_may_die_before_its_tensors();
   another_device_may_copy_from_a_recorded_tensor();
   peer_access_reaches_old_and_new_tensors();
-  capture_is_refused();
+  only_a_capture_with_a_pool_may_allocate();
   empty_cache_and_the_memory_fraction_work();
 }

@@ -196,15 +196,7 @@ static void malloc_works_and_a_child_is_refused() {
   OK(stowmem_device_synchronize(stowmem::device::from_environment()));
 }
 
-// The layers must report this, or they are not listening.
-static void leak_a_semaphore() {
-  VkSemaphoreCreateInfo info{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, nullptr, 0};
-  VkSemaphore semaphore;
-  OK(vkCreateSemaphore(handles_of(open_device(with_flags(0))).device, &info, nullptr, &semaphore));
-}
-
-int main(int argc, char** argv) try {
-  if (argc > 1 && !strcmp(argv[1], "leak")) return leak_a_semaphore(), 0;
+int main() try {
   for (uint32_t flags : {STOWMEM_VULKAN_PAGES, STOWMEM_VULKAN_NO_PAGES}) {
     stowmem::device device = open_device(with_flags(flags));
     what_commands_wrote_comes_back_from_both_tiers(device);

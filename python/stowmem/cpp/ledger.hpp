@@ -1,0 +1,1 @@
+../../../std-adapter/capi/pytorch/ledger.hpp

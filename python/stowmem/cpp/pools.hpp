@@ -1,0 +1,1 @@
+../../../std-adapter/capi/pytorch/pools.hpp
