@@ -5,7 +5,7 @@ use buddy_system_allocator::FrameAllocator;
 use std::hint::black_box;
 use std::ops::Range;
 use stowmem_core::backend::Window;
-use stowmem_core::internal::{Bare, HeapTuning};
+use stowmem_core::internal::Bare;
 use stowmem_core::{
     Backend, BareHeap, Block, Buddy, Budget, Budgeting, Budgets, Growing, Heap, Lock, LockedPool,
     Placement, Pool, SizeClasses, Spin, Stack, Unshared,
