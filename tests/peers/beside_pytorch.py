@@ -29,6 +29,7 @@ def replay(allocator: str, operations: list[tuple[int, ...]]) -> str:
     streams = [torch.cuda.Stream().cuda_stream for _ in range(max(it[2] for it in operations) + 1)]
     allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
     free = torch._C._cuda_cudaCachingAllocator_raw_delete
+    free(allocate(1, streams[0]))  # Starting up is not part of the first pass.
     free_at_start, seconds = torch.cuda.mem_get_info()[0], []
     for _ in range(PASSES):
         live: dict[int, int] = {}
@@ -58,7 +59,15 @@ def compare(traces: list[str]) -> None:
         listing = subprocess.check_output([PACK / "gpu_report", "--list", trace], text=True)
         for name, env in ALLOCATORS.items():
             command = [sys.executable, __file__, "--replay", name]
-            cell = subprocess.check_output(command, input=listing, text=True, env=os.environ | env)
+            try:
+                cell = subprocess.check_output(
+                    command, input=listing, text=True, env=os.environ | env
+                )
+            except subprocess.CalledProcessError as failure:
+                # Not every platform has expandable segments.
+                if name == "stowmem":
+                    raise
+                cell = f"failed, with status {failure.returncode}"
             print(cell.strip().ljust(32), end=" ")
         print(repr(trace), flush=True)
 
