@@ -5,10 +5,12 @@ use crate::weights::{Matrix, Weights};
 use crate::{Result, about};
 use serde_json::Value;
 use std::path::Path;
-use stowmem::{Buffer, PinSet, Request, Spillable, Stream};
+use stowmem::{Buffer, PinRef, PinSet, Request, Spillable, Stream};
 
 /// A prompt is taken this many tokens at a time, which bounds the activations.
 const BATCH: usize = 64;
+/// How many tiles ahead of its use one is prefetched. A read takes about as long as a product.
+const LOOK_AHEAD: usize = 2;
 /// No size in a configuration is larger, so that no product of them overflows.
 const MAX_SIDE: u64 = 1 << 24;
 
@@ -39,6 +41,8 @@ pub struct Model {
     heads: usize,
     vocabulary: usize,
     epsilon: f32,
+    /// In the order in which a pass uses them, and then those of `positions`.
+    tiles: Vec<Spillable>,
     tokens: Matrix,
     positions: Matrix,
     layers: Vec<Layer>,
@@ -110,6 +114,7 @@ impl Model {
             tokens: weights.matrix("wte.weight", vocabulary, width)?,
             positions: weights.matrix("wpe.weight", most, width)?,
             last_norm: Norm::new(weights, "ln_f", width)?,
+            tiles: std::mem::take(&mut weights.tiles),
             epsilon: config["layer_norm_epsilon"].as_f64().unwrap_or(1e-5) as f32,
             stream: stream.clone(),
             width,
@@ -144,6 +149,14 @@ impl Model {
         Ok(buffer)
     }
 
+    /// Pins a tile of the pass, and has a worker read a later one meanwhile.
+    fn pin_in_pass(&self, index: usize) -> Result<PinRef> {
+        let pin = self.tiles[index].pin(&self.stream)?;
+        // If that fails, its pin will try again and report the cause.
+        drop(self.tiles[(index + LOOK_AHEAD) % self.tokens.tiles.end].prefetch(&self.stream));
+        Ok(pin)
+    }
+
     /// Adds a row of `table` to each row of `state`, with one pin of each tile that has any.
     fn embed(
         &self,
@@ -158,7 +171,8 @@ impl Model {
             .collect();
         rows.sort_unstable_by_key(|&(index, _)| index);
         for group in rows.chunk_by_mut(|a, b| a.0 / table.tile_rows == b.0 / table.tile_rows) {
-            let tile = table.tiles[group[0].0 / table.tile_rows].pin(&self.stream)?;
+            let tile =
+                self.tiles[table.tiles.start + group[0].0 / table.tile_rows].pin(&self.stream)?;
             let tile = tile.as_slice::<f32>()?;
             for (index, values) in group {
                 add(values, &tile[*index % table.tile_rows * self.width..]);
@@ -212,8 +226,8 @@ impl Model {
             tile_rows,
             ref tiles,
         } = linear.weight;
-        for (index, tile) in tiles.iter().enumerate() {
-            let tile = tile.pin(&self.stream)?;
+        for (index, tile) in tiles.clone().enumerate() {
+            let tile = self.pin_in_pass(tile)?;
             let tile = tile.as_slice::<f32>()?;
             let depth = tile.len() / columns;
             let left = Grid::new(&input[index * tile_rows..], rows, depth, input.len() / rows);
@@ -279,9 +293,9 @@ impl Model {
         let logits = logits.as_mut_slice::<f32>()?;
         for (out, tile) in logits
             .chunks_mut(self.tokens.tile_rows)
-            .zip(&self.tokens.tiles)
+            .zip(self.tokens.tiles.clone())
         {
-            let tile = tile.pin(&self.stream)?;
+            let tile = self.pin_in_pass(tile)?;
             let rows = Grid::new(tile.as_slice()?, out.len(), width, width);
             add_product(out, out.len(), 1.0, last, rows.transposed());
         }

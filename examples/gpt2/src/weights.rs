@@ -2,6 +2,7 @@
 
 use crate::Result;
 use serde_json::Value;
+use std::ops::Range;
 use std::path::Path;
 use stowmem::host::WeightFile;
 use stowmem::{Eviction, Request, Spillable, Stream};
@@ -16,13 +17,16 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 pub struct Matrix {
     pub columns: usize,
     pub tile_rows: usize,
-    pub tiles: Vec<Spillable>,
+    /// Their places among all the tiles.
+    pub tiles: Range<usize>,
 }
 
 pub struct Weights {
     stream: Stream,
     header: Value,
     data: WeightFile,
+    /// Those of every matrix, in the order in which the matrices were asked for.
+    pub tiles: Vec<Spillable>,
     /// The length of the tensors that have been asked for.
     pub used_bytes: u64,
 }
@@ -39,6 +43,7 @@ impl Weights {
             stream: stream.clone(),
             header: serde_json::from_slice(&file.get(8, len)?).map_err(crate::about(path))?,
             data: file.slice(8 + len, file.len() - 8 - len)?,
+            tiles: Vec::new(),
             used_bytes: 0,
         })
     }
@@ -81,13 +86,16 @@ impl Weights {
         let tile_rows = (TILE_BYTES / (columns * 4)).max(1);
         let step = tile_rows * columns * 4;
         let tile = |start| self.buffer(range.slice(start, (range.len() - start).min(step as u64))?);
+        let tiles: Vec<_> = (0..range.len())
+            .step_by(step)
+            .map(tile)
+            .collect::<Result<_>>()?;
+        let first = self.tiles.len();
+        self.tiles.extend(tiles);
         Ok(Matrix {
             columns,
             tile_rows,
-            tiles: (0..range.len())
-                .step_by(step)
-                .map(tile)
-                .collect::<Result<_>>()?,
+            tiles: first..self.tiles.len(),
         })
     }
 }
