@@ -49,9 +49,11 @@ impl Budget {
         Ok(bytes_of(self.get()?.limit()))
     }
 
-    /// Changes the limit. One below the use only stops new charges.
-    fn set_limit(&self, limit: Option<Size>) -> Result<()> {
-        self.get().map(|budget| budget.set_limit(limit_of(limit)))
+    /// Changes the limit. One below the use stops new charges, and takes back idle memory and spillable buffers.
+    fn set_limit(&self, py: Python<'_>, limit: Option<Size>) -> Result<()> {
+        let (budget, limit) = (self.get()?, limit_of(limit));
+        py.detach(|| budget.set_limit(limit));
+        Ok(())
     }
 
     /// The bytes charged to it and its descendants.
@@ -80,7 +82,10 @@ impl Budget {
     #[pyo3(signature = (size, *, timeout=Some(0.0)))]
     fn reserve(&self, py: Python<'_>, size: Size, timeout: Option<f64>) -> Result<Reservation> {
         let reservation = match timeout_of(timeout)? {
-            timeout if timeout.is_zero() => self.get()?.reserve(size.0)?,
+            timeout if timeout.is_zero() => {
+                let budget = self.get()?;
+                py.detach(|| budget.reserve(size.0))?
+            }
             timeout => wait(py, self.get()?.reserve_async(size.0), timeout)?,
         };
         Ok(Reservation(Local::new(Mutex::new(Some(reservation)))))
@@ -103,11 +108,20 @@ impl Reservation {
         Ok(lock(self.0.get()?).as_ref().map_or(0, |it| it.bytes()))
     }
 
-    /// Grows or shrinks to `size` bytes. It never waits.
-    fn resize(&self, size: Size) -> Result<()> {
-        let mut reservation = lock(self.0.get()?);
+    /// Grows or shrinks to `size` bytes. It never waits in line.
+    fn resize(&self, py: Python<'_>, size: Size) -> Result<()> {
         let released = || Failure::invalid("the reservation has been released");
-        Ok(reservation.as_mut().ok_or_else(released)?.resize(size.0)?)
+        let shared = self.0.get()?;
+        // Growing may evict, and so is done with neither lock held.
+        let (budget, bytes) = (lock(shared)
+            .as_ref()
+            .map(|it| (it.budget().clone(), it.bytes())))
+        .ok_or_else(released)?;
+        let more = py.detach(|| budget.reserve(size.0.saturating_sub(bytes)))?;
+        let mut reservation = lock(shared);
+        let reservation = reservation.as_mut().ok_or_else(released)?;
+        reservation.merge(more).map_err(stowmem::Error::from)?;
+        Ok(reservation.resize(size.0)?)
     }
 
     /// Gives the bytes back. Later calls do nothing.

@@ -168,7 +168,7 @@ impl Device {
         Ok(self.get()?.page_size())
     }
 
-    /// The budget of the bytes held from the backend. After lowering its limit, `trim`.
+    /// The budget of the bytes held from the backend. Lowering its limit gives memory back, as `trim` does.
     #[getter]
     fn held_budget(&self) -> Result<Budget> {
         let device = self.clone();
@@ -224,7 +224,7 @@ impl Device {
         self.aside(py, |it| Ok(it.get()?.synchronize()?))
     }
 
-    /// Gives idle memory back until at most `target` bytes are held. Returns the bytes given back.
+    /// Gives back idle memory, and then evicts, until at most `target` bytes are held. Returns the bytes given back.
     #[pyo3(signature = (target=Size(0)))]
     fn trim(&self, py: Python<'_>, target: Size) -> Result<u64> {
         self.aside(py, move |it| Ok(it.get()?.trim(target.0)?))
