@@ -119,29 +119,45 @@ impl Session<'_> {
     ) -> Result<Chunks, Error> {
         self.make_room(bytes)?;
         let mut chunks = Chunks::new();
-        for Range { start, end } in places {
-            match self.map_new(range.address + start, request.with_size(end - start)) {
-                Ok(lent) => drop(chunks.insert(start, lent)),
-                Err(error) => {
-                    self.released.add(range, chunks, &[]);
-                    self.released.chunks.advance(|_| false);
-                    self.give_back_chunks();
-                    return Err(error);
+        let (mut places, mut row) = (places.peekable(), Vec::new());
+        while let Some(Range { start, end }) = places.next() {
+            let lent = self.lend_chunk(request.with_size(end - start));
+            let mut outcome = lent.map(|lent| row.push((start, lent)));
+            if places.peek().is_none_or(|next| next.start != end) {
+                outcome = outcome.and_then(|()| self.map_row(range.address, &mut row, &mut chunks));
+            }
+            if let Err(error) = outcome {
+                for (_, lent) in row {
+                    self.released.bytes += lent.chunk().size;
+                    self.released.list(lent, None, Vec::new());
                 }
+                self.released.add(range, chunks, &[]);
+                self.released.chunks.advance(|_| false);
+                self.give_back_chunks();
+                return Err(error);
             }
         }
         Ok(chunks)
     }
 
-    fn map_new(&mut self, address: u64, request: Request<'_>) -> Result<LentChunk, Error> {
-        let lent = self.lend_chunk(request)?;
-        let chunk = lent.chunk();
-        // SAFETY: the chunk is new, and the addresses are the caller's and vacant.
-        let mapped = self.unlocked(|backend, _| unsafe { pages_of(backend)?.map(address, chunk) });
-        let Err(error) = mapped else { return Ok(lent) };
-        self.released.bytes += chunk.size;
-        self.released.list(lent, None, Vec::new());
-        Err(error)
+    /// Maps new chunks that lie side by side at offsets from `base`, and moves them from `row` to `mapped`.
+    fn map_row(
+        &mut self,
+        base: u64,
+        row: &mut Vec<(u64, LentChunk)>,
+        mapped: &mut Chunks,
+    ) -> Result<(), Error> {
+        let chunks: Vec<_> = row.iter().map(|it| it.1.chunk()).collect();
+        let (mut done, mut outcome) = (0, Ok(()));
+        while let (Some(&(offset, _)), Ok(())) = (row.get(done), outcome) {
+            // SAFETY: the chunks are new, and the addresses are the caller's and vacant.
+            let count = self.unlocked(|backend, _| unsafe {
+                pages_of(backend)?.map_row(base + offset, &chunks[done..])
+            });
+            outcome = count.map(|count| done += count);
+        }
+        mapped.extend(row.drain(..done));
+        outcome
     }
 
     /// Gives back the released chunks that were last found to be due.

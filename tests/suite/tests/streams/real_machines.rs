@@ -139,6 +139,12 @@ fn a_row_of_chunks_is_opened_in_one_call() {
         open().default_stream().alloc(64 * MIB).unwrap();
         assert!(standin.calls("cuMemMap") > 1);
         assert_eq!(standin.calls("cuMemSetAccess"), 1);
+
+        let stream = open().new_stream().unwrap();
+        let mut sparse = stream.alloc_sparse(GIB).unwrap();
+        sparse.back(&stream, 8 * MIB..10 * MIB).unwrap();
+        sparse.back(&stream, ..64 * MIB).unwrap();
+        assert_eq!(standin.calls("cuMemSetAccess"), 1 + 3);
     });
 }
 
