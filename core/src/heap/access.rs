@@ -93,6 +93,8 @@ pub(crate) struct SlowPath<A> {
     pub(super) has_asked: bool,
     /// Whether it has taken idle memory from elsewhere in place of growing.
     pub(super) has_moved: bool,
+    /// Whether it gives up sooner than search all of the heap's holes.
+    pub(super) is_hasty: bool,
 }
 
 /// A row of vacant addresses that a request is about to back and take.
@@ -112,6 +114,7 @@ impl<A: HeapAccess> SlowPath<A> {
             given_back_bytes: 0,
             has_asked: false,
             has_moved: false,
+            is_hasty: false,
         }
     }
 

@@ -359,6 +359,18 @@ impl<S: Storage> Layout<S> {
         )
     }
 
+    /// As [`Layout::upwards`], but of each bin only the `most` that were listed last.
+    pub fn newest<'a>(
+        &'a self,
+        group: &'a FreeLists,
+        size: u64,
+        most: usize,
+    ) -> impl Iterator<Item = Id> + 'a {
+        let first = bin_of(size.max(self.granule()), self.granule_log2);
+        let bins = core::iter::successors(Some(first), |&bin| group.above(bin));
+        bins.flat_map(move |bin| self.listed(group, core::iter::once(bin)).take(most))
+    }
+
     /// The nodes of one group, from below the bin of `size` downwards.
     pub fn downwards<'a>(
         &'a self,

@@ -33,7 +33,8 @@ pub trait Neighbours {
     fn nearby(&self, block: RawBlock, reach: u64, whole_backing: bool) -> Option<Nearby>;
 
     /// The bytes of chunks and segments that lie in one free block of `least` bytes or more.
-    fn idle_backing_bytes(&self, least: u64) -> u64;
+    /// It looks only in the `most` newest of each size.
+    fn idle_backing_bytes(&self, least: u64, most: usize) -> u64;
 
     /// A request of no size for a block that is kept apart as this live one is.
     fn request_like(&self, block: &Block) -> Request<'static>;
@@ -114,8 +115,11 @@ impl<S: Storage> Neighbours for Heap<S> {
         })
     }
 
-    fn idle_backing_bytes(&self, least: u64) -> u64 {
-        let holes = self.layout.vacant(least).map(|id| self.layout.node(id));
+    fn idle_backing_bytes(&self, least: u64, most: usize) -> u64 {
+        let groups = self.layout.free_lists().iter().filter(|it| !it.is_empty());
+        let holes = groups
+            .flat_map(|it| self.layout.newest(it, least, most))
+            .map(|id| self.layout.node(id));
         let backing = |hole: &Node| {
             let segment = self
                 .segment_of(hole, hole)

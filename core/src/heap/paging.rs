@@ -106,6 +106,7 @@ impl<A: HeapAccess> SlowPath<A> {
         for group in layout.free_lists().iter().filter(|group| !group.is_empty()) {
             let bound = best.map_or(u64::MAX, |(size, _)| size);
             let (smallest, largest) = match effort {
+                _ if self.is_hasty => (0, 0),
                 Effort::Brief => (Policy::IDLE_SEEDS, Policy::IDLE_SEEDS),
                 Effort::Thorough => (usize::MAX, 0),
             };
@@ -115,7 +116,11 @@ impl<A: HeapAccess> SlowPath<A> {
                 .take_while(is_smaller)
                 .take(smallest);
             let largest = layout.downwards(group, u64::MAX).take(largest);
+            let newest = self
+                .is_hasty
+                .then(|| layout.newest(group, least, Policy::NEWEST_SEEDS));
             let mut smaller = smallest
+                .chain(newest.into_iter().flatten().take_while(is_smaller))
                 .chain(largest.filter(|id| is_smaller(id) && layout.node(*id).size >= least));
             if let Some(idle) = smaller.find_map(|id| heap.idle_in(id, site, progress)) {
                 best = Some((layout.node(idle.node).size, idle));

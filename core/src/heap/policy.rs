@@ -45,6 +45,12 @@ impl Policy {
     pub const SMALL_SEEDS: usize = 24;
     /// The same for a search for an idle chunk, from each end of the lists, while the heap could grow instead.
     pub const IDLE_SEEDS: usize = 32;
+    /// A search of more holes than this takes longer than an eviction, so a caller who can evict may
+    /// skip it, unless this share of the heap is idle, as a divisor.
+    pub const MOST_HOLES_WORTH_SEARCHING: usize = 256;
+    pub const IDLE_SHARE_WORTH_SEARCHING: u64 = 8;
+    /// It still looks for idle chunks in this many holes of each size: those that were made last.
+    pub const NEWEST_SEEDS: usize = 4;
     /// How many idle regions of each timeline are looked at for a block that needs its own.
     pub const OWN_REGION_SEEDS: usize = 32;
     /// Such a region may be larger than the block by this share of it, as a divisor.

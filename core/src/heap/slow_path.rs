@@ -23,6 +23,16 @@ pub(super) enum Fit {
 }
 
 impl<A: HeapAccess> SlowPath<A> {
+    /// For a caller who can evict: in a full heap of many small holes, a shortage is then reported
+    /// after a bounded search, though a thorough one might have found room.
+    pub fn allow_haste(&mut self) {
+        let mut holes = self.heap().layout.vacant(0);
+        let has_many = holes.nth(Policy::MOST_HOLES_WORTH_SEARCHING).is_some();
+        drop(holes);
+        self.is_hasty =
+            has_many && self.idle_bytes() < self.held_bytes() / Policy::IDLE_SHARE_WORTH_SEARCHING;
+    }
+
     /// Serves a checked request of `size` bytes by any means short of blocking.
     pub fn alloc(&mut self, request: &Request<'_>, size: u64, tag: TagId) -> Result<Block, Error> {
         let heap = self.heap_mut();
@@ -49,14 +59,16 @@ impl<A: HeapAccess> SlowPath<A> {
                     _ => Err(Error::WouldBlock { mark }),
                 }
             }
+            Err(error) if error.is_out_of_memory() && self.is_hasty => Err(restate(error, want)),
             Err(error) if error.is_out_of_memory() => self.try_everything(want),
             outcome => outcome,
         };
         if self.has_moved {
             self.heap_mut().moved_at_peak = self.live_peak_bytes(want);
         }
-        // A caller that waits will be back, and can use what was mapped so far.
-        if !matches!(outcome, Ok(_) | Err(Error::WouldBlock { .. })) {
+        // A caller that waits or evicts will be back, and can use what was mapped so far.
+        let will_evict = self.is_hasty && outcome.as_ref().is_err_and(Error::is_out_of_memory);
+        if !will_evict && !matches!(outcome, Ok(_) | Err(Error::WouldBlock { .. })) {
             // The first error is the cause. What can't be given back stays idle.
             let _ = self.trim(held_before);
         }

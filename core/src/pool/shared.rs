@@ -134,6 +134,11 @@ impl LentChunk {
 pub trait SharedCalls: PoolLock + Sized {
     /// As [`Pool::alloc_with`].
     fn alloc(&mut self, request: Request<'_>) -> Result<Block, Error> {
+        self.alloc_in_haste(request, false)
+    }
+
+    /// As [`SharedCalls::alloc`]. If it `may_hurry`, a heap of many holes may report a shortage without searching them all.
+    fn alloc_in_haste(&mut self, request: Request<'_>, may_hurry: bool) -> Result<Block, Error> {
         let pool = self.parts().0;
         if let Some(block) = pool.alloc_fast(&request) {
             return Ok(block);
@@ -141,7 +146,11 @@ pub trait SharedCalls: PoolLock + Sized {
         let size = pool.size_for(&request)?;
         pool.tags.prepare(request.tag_name())?;
         pool.charge_pending(size, size)?;
-        let served = SlowPath::new(&mut *self).alloc(&request, size, 0);
+        let mut slow_path = SlowPath::new(&mut *self);
+        if may_hurry {
+            slow_path.allow_haste();
+        }
+        let served = slow_path.alloc(&request, size, 0);
         let pool = self.parts().0;
         let block = pool.settle(size, served)?;
         let tag = pool.enter_tag(&request);

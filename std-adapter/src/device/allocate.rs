@@ -4,6 +4,7 @@ use super::{Flags, SlowPathReasons, Step, capture_of, reclaiming, record_outcome
 use crate::pool::{Class, GRANULE, Memory};
 use crate::timeline::Fence;
 use crate::{Budget, Buffer, Error, Request, Reservation, Stream};
+use std::sync::atomic::Ordering::Relaxed;
 use stowmem_core::Block;
 use stowmem_core::internal::SharedCalls;
 
@@ -128,7 +129,35 @@ impl Stream {
     #[inline(never)]
     fn take_slowly(&self, request: &Request<'_>) -> Result<Block, Error> {
         let block = request.block.on(self.timeline_id());
+        if let Some(outcome) = self.take_by_evicting(request, block) {
+            return outcome;
+        }
         serve(self, request, |pool| pool.alloc(block))
+    }
+
+    /// A device that spills is always full, so there the first eviction need not wait for a search of
+    /// every hole. `None` on any other device, or if only that search or the handler could still help.
+    fn take_by_evicting(
+        &self,
+        request: &Request<'_>,
+        block: stowmem_core::Request<'_>,
+    ) -> Option<Result<Block, Error>> {
+        let evictions = || self.device_state().evictions.load(Relaxed);
+        let before = Some(evictions())
+            .filter(|&it| it > 0 && !request.flags.contains(Flags::NEVER_BLOCK))?;
+        let request = &request.with_flags(request.flags | Flags::NO_HANDLER);
+        let outcome = serve(self, request, |pool| {
+            if evictions() == before {
+                return pool.alloc_in_haste(block, true);
+            }
+            // Small victims have gone to a cache.
+            pool.drain_caches();
+            match pool.alloc_in_haste(block, true) {
+                Err(error) if error.is_out_of_memory() => pool.alloc(block),
+                outcome => outcome,
+            }
+        });
+        Some(outcome).filter(|it| !it.as_ref().is_err_and(Error::is_out_of_memory))
     }
 
     /// Frees a buffer after the work queued on this stream too. Dropping it does

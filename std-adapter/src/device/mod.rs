@@ -7,6 +7,7 @@ mod buffer;
 mod capture;
 mod event;
 mod host_memory;
+mod need;
 mod observe;
 mod recording;
 mod request;
@@ -24,8 +25,8 @@ pub(crate) use stream_lifecycle::disown;
 
 pub(crate) use {access::*, access_tracker::*, capture::*, host_memory::*, recording::*};
 pub use {buffer::Buffer, event::Event, host_memory::Plain, observe::StatsScope};
+pub(crate) use {need::*, request::*, shortage::*, stake::Stake, stream::*, view::*};
 pub use {request::Request, shortage::Shortage, stream::Stream, view::View, view::ViewMut};
-pub(crate) use {request::*, shortage::*, stake::Stake, stream::*, view::*};
 
 use crate::pool::SharedPool;
 use crate::record::Recorder;
@@ -60,6 +61,8 @@ pub(crate) struct DeviceState {
     /// How many spillable buffers have left the device. Raised with release once one's memory
     /// has been freed, and loaded with acquire before a request that may need it.
     pub departures: Arc<AtomicU64>,
+    /// How many times it has evicted. It only steers a search, so loom need not know of it.
+    pub evictions: std::sync::atomic::AtomicU64,
     pub poison: bool,
     pub trusts_streams: bool,
     pub workers: Workers,
@@ -85,6 +88,7 @@ impl DeviceState {
             has_handler: false,
             watchers: Arc::default(),
             departures: Arc::default(),
+            evictions: 0.into(),
             poison: false,
             trusts_streams: false,
             workers: Workers::default(),

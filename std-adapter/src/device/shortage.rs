@@ -4,15 +4,14 @@
 //! when a request asks it. Features add theirs from above, so nothing here knows them. Budgets
 //! reach the same list through a `Stake`, and so does a trim.
 
-use super::{DeviceState, Flags, Stake};
+use super::{DeviceState, Flags, Need};
 use crate::pool::{Refusal, Session};
 use crate::sys::{Ordering, thread_local};
-use crate::{Budget, Error, Request, Stream};
+use crate::{Error, Request, Stream};
 use std::any::Any;
 use std::cell::Cell;
-use std::ops::RangeBounds;
 use std::sync::Arc;
-use stowmem_core::internal::{Appeal, BudgetId, BudgetInternals, Holder, excess_bytes};
+use stowmem_core::Mark;
 
 /// The ways of getting memory back, cheapest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,145 +55,6 @@ pub(crate) trait Reclaimer: Any + Send + Sync {
     fn trim(&self) -> Result<(), Error> {
         Ok(())
     }
-}
-
-/// A budget's ancestors from the root down, and then itself; empty for no budget. In
-/// order, the paths under a budget come directly after its own.
-pub(crate) type BudgetPath = Arc<[BudgetId]>;
-
-pub(crate) fn path_of(budget: Option<&Budget>) -> BudgetPath {
-    budget.map(Budget::path).unwrap_or_default().into()
-}
-
-/// What there is too little of.
-#[derive(Clone, Copy)]
-pub(crate) enum Lack<'a> {
-    /// Room on the device for the request.
-    Room,
-    /// So many more bytes are to go back to the backend. None is idle.
-    Held(u64),
-    /// So many more bytes are to be refunded to a budget.
-    Charge(&'a Budget, u64),
-}
-
-/// A request, a budget or a trim that is short of memory.
-pub(crate) struct Need<'a> {
-    pub stream: &'a Stream,
-    pub request: &'a Request<'a>,
-    pub lack: Lack<'a>,
-    /// Of the budget that wants the memory.
-    pub requester: BudgetPath,
-    /// Whether that is a tenant's, so that other tenants are safe from it.
-    pub is_tenant: bool,
-    /// Whether a part of what it lacks is worth evicting for.
-    pub takes_less: bool,
-    /// Of the attempt that failed, if it is a request.
-    pub refusal: Option<Refusal>,
-    /// The device's count of departures before that attempt.
-    pub departures: u64,
-    /// How often this step has helped it.
-    times: u32,
-    /// What this step wants to remember of it.
-    pub notes: &'a mut Option<Box<dyn Any>>,
-}
-
-impl<'a> Need<'a> {
-    /// One that is no tenant's, and follows no attempt.
-    pub fn of_runtime(
-        stream: &'a Stream,
-        request: &'a Request<'a>,
-        lack: Lack<'a>,
-        notes: &'a mut Option<Box<dyn Any>>,
-    ) -> Self {
-        let device = stream.device_state();
-        Self {
-            stream,
-            request,
-            lack,
-            requester: path_of(device.budget.as_ref()),
-            is_tenant: false,
-            takes_less: false,
-            refusal: None,
-            departures: device.departures.load(Ordering::Acquire),
-            times: 0,
-            notes,
-        }
-    }
-
-    fn of_request(
-        stream: &'a Stream,
-        request: &'a Request<'a>,
-        refusal: Refusal,
-        notes: &'a mut Option<Box<dyn Any>>,
-    ) -> Self {
-        let runtimes = stream.device_state().budget.as_ref();
-        let charged = request.budget.or(runtimes);
-        let lack = refuser(charged, &refusal.error).map_or(Lack::Room, |budget| {
-            Lack::Charge(budget, excess_bytes(&refusal.error))
-        });
-        Self {
-            requester: path_of(charged),
-            is_tenant: charged != runtimes,
-            refusal: Some(refusal),
-            ..Self::of_runtime(stream, request, lack, notes)
-        }
-    }
-
-    pub fn may_block(&self) -> bool {
-        !self.request.flags.contains(Flags::NEVER_BLOCK)
-    }
-
-    /// Asks the reclaimers of one step.
-    pub(super) fn put_to(&mut self, step: Step) -> Result<bool, Error> {
-        let reclaimers = self.stream.device_state().reclaimers(step..=step);
-        (reclaimers.iter()).try_fold(false, |any, it| Ok(any | it.reclaim(self)?))
-    }
-
-    /// What other devices could evict for a request.
-    pub fn evictable_elsewhere(&self) -> u64 {
-        (self.appeal()).map_or(0, |(appeal, others)| appeal.evictable_from(&others))
-    }
-
-    /// What to ask of the other devices that share what a request is short of, if there are any.
-    fn appeal(&self) -> Option<(Appeal, Vec<Arc<dyn Holder>>)> {
-        let (device, error) = (self.stream.device_state(), &self.refusal.as_ref()?.error);
-        let (budget, bytes) = match (self.lack, *error) {
-            (Lack::Charge(budget, bytes), _) => (budget, bytes),
-            (_, Error::OverLimit { .. }) => {
-                (refuser(Some(&device.held), error)?, excess_bytes(error))
-            }
-            _ if error.is_out_of_memory() => {
-                (device.shares_backend_under.as_ref()?, self.request.len())
-            }
-            _ => return None,
-        };
-        let others = Some(Stake::others(budget, self.stream)).filter(|it| !it.is_empty())?;
-        let appeal = Appeal {
-            bytes,
-            requester: if self.is_tenant {
-                self.requester.to_vec()
-            } else {
-                Vec::new()
-            },
-            // A backend that refuses doesn't say by how much.
-            takes_less: !matches!(error, Error::OverLimit { .. }),
-            may_block: self.may_block(),
-        };
-        Some((appeal, others))
-    }
-}
-
-/// `budget`, and then those that it is nested in.
-pub(crate) fn lineage(budget: Option<&Budget>) -> impl Iterator<Item = &Budget> {
-    std::iter::successors(budget, |budget| budget.parent())
-}
-
-/// The budget, among `budget` and its ancestors, that `error` is the refusal of.
-pub(crate) fn refuser<'a>(budget: Option<&'a Budget>, error: &Error) -> Option<&'a Budget> {
-    lineage(budget).find(|it| {
-        matches!(*error, Error::OverLimit { budget, limit_bytes, .. }
-            if it.name() == budget && it.limit() == limit_bytes.into())
-    })
 }
 
 /// Runs `attempt` on the pool, with every step.
@@ -252,14 +112,14 @@ pub(crate) fn reclaiming<T, E: Into<Refusal>>(
     }
 }
 
-pub(super) type Reclaimers = Vec<(Step, Arc<dyn Reclaimer>)>;
+pub(super) type Reclaimers = Arc<[(Step, Arc<dyn Reclaimer>)]>;
 
 pub(super) fn built_in_reclaimers() -> Reclaimers {
-    vec![
-        (Step::QueuedWork, Arc::new(QueuedWork)),
-        (Step::OthersIdle, Arc::new(OthersIdle)),
-        (Step::OthersSpilling, Arc::new(OthersSpilling)),
-    ]
+    Arc::new([
+        (Step::QueuedWork, Arc::new(QueuedWork) as _),
+        (Step::OthersIdle, Arc::new(OthersIdle) as _),
+        (Step::OthersSpilling, Arc::new(OthersSpilling) as _),
+    ])
 }
 
 impl DeviceState {
@@ -275,16 +135,14 @@ impl DeviceState {
         if let Some(known) = known.find_map(|it| it.downcast().ok()) {
             return Ok(known);
         }
-        make().inspect(|made| reclaimers.push((step, made.clone())))
+        let made = make()?;
+        let added = (step, made.clone() as _);
+        *reclaimers = reclaimers.iter().cloned().chain([added]).collect();
+        Ok(made)
     }
 
-    pub(super) fn reclaimers(&self, steps: impl RangeBounds<Step>) -> Vec<Arc<dyn Reclaimer>> {
-        let reclaimers = self.reclaimers.lock();
-        (reclaimers
-            .iter()
-            .filter(|it| steps.contains(&it.0))
-            .map(|it| it.1.clone()))
-        .collect()
+    pub(super) fn reclaimers(&self) -> Reclaimers {
+        self.reclaimers.lock().clone()
     }
 }
 
@@ -324,9 +182,7 @@ impl Reclaimer for OthersSpilling {
             None => Ok(false),
             Some((appeal, others)) if appeal.may_block => Ok(appeal.evict_from(&others)),
             Some((appeal, others)) if appeal.evictable_from(&others) < appeal.bytes => Ok(false),
-            Some(_) => Err(Error::WouldBlock {
-                mark: stowmem_core::Mark::IDLE,
-            }),
+            Some(_) => Err(Error::WouldBlock { mark: Mark::IDLE }),
         }
     }
 }

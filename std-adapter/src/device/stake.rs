@@ -229,8 +229,11 @@ impl Holder for Stake {
 
     fn evictable_bytes(&self, appeal: &Appeal) -> u64 {
         self.hear(appeal, |need| {
-            let reclaimers = need.stream.device_state().reclaimers(..);
-            let evictable: u64 = reclaimers.iter().map(|it| it.evictable_bytes(need)).sum();
+            let evictable: u64 = need
+                .reclaimers
+                .iter()
+                .map(|it| it.1.evictable_bytes(need))
+                .sum();
             // What is still idle has work on it, which a caller who may not block has left.
             let idle = || {
                 need.stream

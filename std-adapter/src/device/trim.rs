@@ -43,7 +43,7 @@ impl Device {
     /// The backend's. What it refused is still held, and usable.
     pub fn trim_idle(&self, target_bytes: u64) -> Result<u64, Error> {
         let device = self.device_state();
-        device.reclaimers(..).iter().try_for_each(|it| it.trim())?;
+        device.reclaimers().iter().try_for_each(|it| it.1.trim())?;
         let host = device.host.lock().clone();
         host.map(|host| host.trim_idle(0)).transpose()?;
         self.pool().trim(target_bytes, true)

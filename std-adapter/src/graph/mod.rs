@@ -13,13 +13,14 @@ mod announced;
 mod arena;
 mod footprint;
 mod launch;
+mod sleep;
 
 use crate::device::{Access, Capture, Flags, OUTSIDE_CAPTURE, Origin};
 use crate::pool::Memory;
-use crate::spill::{Sleeper, Tiers};
+use crate::spill::Tiers;
 use crate::sys::{Mutex, WakerDelay, thread};
 use crate::timeline::Fence;
-use crate::{Budget, Buffer, Device, Error, Name, Request, SpillableSparse, Stream, Tier, View};
+use crate::{Budget, Buffer, Device, Error, Name, Request, Stream, View};
 pub use announced::AnnouncedCapture;
 use arena::Arena;
 use footprint::Footprint;
@@ -105,20 +106,6 @@ impl PoolInner {
         section(&mut self.state.lock())
     }
 
-    /// As [`Self::with_state`], once the pool is awake. That may spill and call the handler, so it holds no lock meanwhile.
-    fn awake<T>(&self, section: impl FnOnce(&mut State) -> Result<T, Error>) -> Result<T, Error> {
-        loop {
-            let (delay, mut state) = (WakerDelay::new(), self.state.lock());
-            let Some(sleeper) = state.fasten() else {
-                return section(&mut state);
-            };
-            drop((state, delay));
-            sleeper.move_to(Tier::Device)?;
-            // A wake of its whole tag may have it pinned.
-            thread::yield_now();
-        }
-    }
-
     fn in_capture<T>(
         &self,
         stream: &Stream,
@@ -166,38 +153,7 @@ impl PoolInner {
     }
 }
 
-impl Sleeper for PoolInner {
-    fn loosen(&self) -> Result<(), Error> {
-        self.with_state(|state| match state.open {
-            Some(_) => Err(Error::Capturing),
-            None => state.arena.loosen(),
-        })
-    }
-
-    fn fasten(&self) {
-        self.with_state(State::fasten);
-    }
-}
-
-impl Drop for PoolInner {
-    fn drop(&mut self) {
-        if let Ok(tiers) = Tiers::of(self.stream.device_state()) {
-            tiers.remove_sleeper(self.tag, self);
-        }
-    }
-}
-
 impl State {
-    /// As [`Arena::fasten`]. Graphs may have been dropped while it slept.
-    fn fasten(&mut self) -> Option<Arc<SpillableSparse>> {
-        let was_asleep = self.arena.is_asleep();
-        let sleeper = self.arena.fasten();
-        if was_asleep {
-            self.shrink();
-        }
-        sleeper
-    }
-
     fn shrink(&mut self) {
         let open = self.open.as_ref().map(|open| open.reach);
         let reach = self.reaches.iter().copied().chain(open).max();

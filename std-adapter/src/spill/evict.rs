@@ -8,6 +8,7 @@ use super::tiers::Tiers;
 use crate::device::{BudgetPath, Flags, Lack, Need, Reclaimer, path_of, refuser};
 use crate::pool::GRANULE;
 use crate::{Budget, Error, MIB};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use stowmem_core::internal::{BudgetInternals, Neighbours, all_pinned, excess_bytes};
 use stowmem_core::{Mark, name};
@@ -136,15 +137,13 @@ impl<'a> Goal<'a> {
         let backing = size
             .checked_next_multiple_of(pages.unwrap_or(1))
             .unwrap_or(size);
+        // With one page's worth idle, a request for no more would not have failed.
+        let more_pages = (backing.saturating_sub(1) / goal.page_size) as usize;
         let (stats, idle_bytes) = device.pool.with_pool(|pool| {
-            let is_large = backing > goal.page_size;
             (
                 pool.stats(),
-                if is_large {
-                    pool.placement().idle_backing_bytes(goal.page_size)
-                } else {
-                    0
-                },
+                pool.placement()
+                    .idle_backing_bytes(goal.page_size, more_pages),
             )
         });
         let ceiling = device.ceiling_bytes();
@@ -211,7 +210,9 @@ impl Tiers {
     }
 
     fn vacate(&self, tier: Tier, need: &mut Need<'_>) -> Result<bool, Error> {
-        if (need.refusal.as_ref()).is_some_and(|it| !it.error.is_out_of_memory()) {
+        if !self.has_had_buffers()
+            || (need.refusal.as_ref()).is_some_and(|it| !it.error.is_out_of_memory())
+        {
             return Ok(false);
         }
         let notes = need.notes.take().and_then(|it| it.downcast().ok());
@@ -315,6 +316,7 @@ impl Seeker<'_> {
                 .for_each(|it| drop(it.wait_while(|phase| phase == Phase::Moving)));
             return Ok(Some(true));
         }
+        (need.stream.device_state().evictions).fetch_add(1, Relaxed);
         // With no plan for a hole, the heap may find one sooner than all have gone.
         let most_bytes = goal
             .hole

@@ -17,6 +17,7 @@
 
 mod borrowing;
 mod buffer;
+mod copies;
 mod copy_streams;
 mod entry;
 mod evict;

@@ -1,8 +1,9 @@
 //! The steps of a move. Each leaves the buffer whole if it fails (X1, X2).
 
-use super::entry::{Claim, Copies, Entry, FILE_GRANULE, InFile, InHost, Phase, State};
+use super::copies::{Copies, InFile, InHost};
+use super::entry::{Claim, Entry, FILE_GRANULE, Phase, State};
 use super::extents::Extents;
-use super::file_io::{self, Slot, Source};
+use super::file_io::{self, Slot};
 use super::prefetch::CANCELLED;
 use super::registry::{Listing, Shelf, Tier};
 use super::resident::{Memory, Resident};
@@ -10,7 +11,7 @@ use crate::device::{AccessTracker, Flags, record};
 use crate::record::Action;
 use crate::sys::SpinGuard;
 use crate::timeline::Fence;
-use crate::{Error, Request, Stream, View, ViewMut};
+use crate::{Error, Request, Stream, ViewMut};
 use std::sync::Arc;
 use stowmem_core::internal::spill_full;
 
@@ -363,21 +364,5 @@ impl Claim {
             }),
             (None, None) => unreachable!("X1"),
         }
-    }
-}
-
-impl Copies {
-    fn in_file(&self) -> Option<(Shelf, &dyn Source)> {
-        let borrowed = self
-            .borrowed
-            .as_ref()
-            .map(|it| (Shelf::Borrowed, &it.bytes as _));
-        borrowed.or(self.file.as_ref().map(|it| (Shelf::File, it.source())))
-    }
-
-    /// The copy in memory that is cheapest to read: the host's needs no staging.
-    fn in_memory(&self) -> Option<(Shelf, View<'_>)> {
-        let host = (self.host.as_ref()).map(|copy| (Shelf::Host, (&copy.buffer).into()));
-        host.or((self.device.as_ref()).map(|copy| (Shelf::Device, copy.memory.view())))
     }
 }

@@ -6,7 +6,8 @@
 use super::entry::Entry;
 use super::policy::Preference;
 use crate::device::BudgetPath;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use crate::sys::AddressMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -65,7 +66,7 @@ impl Record {
 
 #[derive(Default)]
 pub(super) struct Queues {
-    records: HashMap<u64, Record>,
+    records: AddressMap<Record>,
     /// No map or queue here is empty.
     owners: BTreeMap<BudgetPath, BTreeMap<Group, Queue>>,
     by_address: BTreeMap<u64, u64>,
@@ -200,12 +201,15 @@ impl Queues {
             owners.dedup();
         }
         for owner in owners {
-            for queue in self
-                .owners
-                .get_mut(&owner)
-                .into_iter()
-                .flat_map(BTreeMap::values_mut)
-            {
+            // The first preference that has enough by itself. Of later ones, a glimpse will do.
+            let mut sufficient = None;
+            for (&(preference, _), queue) in self.owners.get_mut(&owner).into_iter().flatten() {
+                let is_glimpse = sufficient.is_some_and(|it| it < preference);
+                let wanted_bytes = if is_glimpse { 0 } else { how.wanted_bytes };
+                let how = &Sampling {
+                    wanted_bytes,
+                    ..*how
+                };
                 catch_up(
                     queue,
                     &mut self.records,
@@ -219,10 +223,11 @@ impl Queues {
                     how,
                 );
                 let has_more = oldest.len() + newest.len() < queue.len();
-                let entries = oldest
-                    .iter()
-                    .chain(&newest)
-                    .filter_map(|it| self.records[&it.1].card.entry.upgrade());
+                let records = oldest.iter().chain(&newest).map(|it| &self.records[&it.1]);
+                if records.clone().map(|it| it.bytes).sum::<u64>() >= wanted_bytes {
+                    sufficient.get_or_insert(preference);
+                }
+                let entries = records.filter_map(|it| it.card.entry.upgrade());
                 sample
                     .entries
                     .extend(entries.map(|entry| (entry, has_more)));
@@ -233,7 +238,7 @@ impl Queues {
 }
 
 /// Moves back up to `most` buffers that are at the head, but have been used since they were queued.
-fn catch_up(queue: &mut Queue, records: &mut HashMap<u64, Record>, most: usize) {
+fn catch_up(queue: &mut Queue, records: &mut AddressMap<Record>, most: usize) {
     for _ in 0..most {
         let head = queue.first().and_then(|it| records.get_mut(&it.1));
         let Some(record) = head.filter(|it| it.card.last_use.load(Relaxed) > it.stamp) else {
@@ -247,7 +252,7 @@ fn catch_up(queue: &mut Queue, records: &mut HashMap<u64, Record>, most: usize) 
 
 fn from_one_end<'q>(
     places: impl Iterator<Item = &'q (u64, u64)>,
-    records: &HashMap<u64, Record>,
+    records: &AddressMap<Record>,
     how: &Sampling<'_>,
 ) -> Vec<(u64, u64)> {
     let (mut taken, mut bytes) = (Vec::new(), 0u64);

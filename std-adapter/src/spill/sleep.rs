@@ -74,7 +74,11 @@ impl Device {
         let claims: Vec<_> = entries.iter().map(claim).collect::<Result<_, _>>()?;
         claims.iter().for_each(Claim::stop_seeking);
         if contents == Contents::Keep {
-            claims.iter().try_for_each(Claim::copy_down)?;
+            let is_here = |claim: &&Claim| claim.entry.state.lock().copies.device.is_some();
+            claims
+                .iter()
+                .filter(is_here)
+                .try_for_each(Claim::copy_down)?;
         }
         let (mut work, mut bytes) = (Vec::new(), 0);
         for claim in claims {

@@ -8,8 +8,9 @@ use super::registry::Tier;
 use super::resident::Place;
 use super::tiers::{SpillOwner, Tiers};
 use crate::device::{BudgetPath, lineage};
+use crate::sys::AddressMap;
 use crate::{Budget, Error};
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use stowmem_core::internal::{BudgetId, BudgetInternals};
@@ -97,8 +98,8 @@ pub(super) struct Survey<'a> {
     pub seeker: &'a Seeker<'a>,
     pub victims: Vec<Victim>,
     /// By card: its index among the victims, if it is one.
-    judged: HashMap<u64, Option<usize>>,
-    standings: HashMap<Option<BudgetId>, Option<Standing>>,
+    judged: AddressMap<Option<usize>>,
+    standings: BTreeMap<Option<BudgetId>, Option<Standing>>,
     forecast: Forecast,
     pub evicted_bytes: u64,
     patience_bytes: u64,
@@ -135,8 +136,8 @@ impl<'a> Survey<'a> {
         let mut survey = Self {
             seeker,
             victims: Vec::new(),
-            judged: HashMap::new(),
-            standings: HashMap::new(),
+            judged: AddressMap::default(),
+            standings: BTreeMap::new(),
             forecast: trend.forecast(now, std::iter::empty()),
             evicted_bytes,
             patience_bytes,

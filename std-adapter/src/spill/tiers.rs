@@ -118,6 +118,10 @@ impl Tiers {
         self.last_id.fetch_add(1, Relaxed)
     }
 
+    pub(super) fn has_had_buffers(&self) -> bool {
+        self.last_id.load(Relaxed) > 0
+    }
+
     /// The owner that has this budget in some tier.
     pub(super) fn owner_by_id(&self, id: BudgetId) -> Option<SpillOwner> {
         self.owners.lock().get(&id)?.upgrade().map(SpillOwner)

@@ -1,4 +1,4 @@
-//! A hash map keyed by device address.
+//! A hash map keyed by device address, or by another number that we choose.
 
 use std::hash::{BuildHasherDefault, Hasher};
 

@@ -7,9 +7,14 @@ use stowmem::{Device, DeviceBuilder};
 /// Runs `model` in every order of its threads with up to three preemptions, or
 /// `LOOM_MAX_PREEMPTIONS` if that is set.
 pub fn check(model: impl Fn() + Send + Sync + 'static) {
+    check_with(3, model);
+}
+
+/// As [`check`], with another bound: for a model in which a worker makes a third thread.
+pub fn check_with(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let model = std::sync::Arc::new(model);
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(3);
+    builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 100_000;
     builder.check(move || {
         let model = model.clone();

@@ -5,7 +5,7 @@ use stowmem::sim::Sim;
 use stowmem::{
     Budget, Contents, Device, Error, MIB, PinSet, Request, Spillable, Stream, Tier, Wait,
 };
-use stowmem_loom::{check, on_device, spawn};
+use stowmem_loom::{check, check_with, on_device, spawn};
 
 const LEN: u64 = 2 * MIB;
 
@@ -73,7 +73,7 @@ fn a_pin_that_races_a_lowered_limit_loses_no_write() {
 
 #[test]
 fn an_unpin_that_races_a_waiter_serves_it() {
-    check(|| {
+    check_with(2, || {
         on_device(
             LEN,
             |it| it,

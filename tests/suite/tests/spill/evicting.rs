@@ -1,5 +1,6 @@
 //! Which buffers leave, and where they go.
 
+use crate::patterns::{PATTERNS, SIZES, Workload};
 use crate::rig::*;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -118,6 +119,23 @@ fn a_loop_keeps_what_fits_and_streams_the_rest() {
         let loads: Vec<_> = (0..6).map(|_| sweep()).collect();
         // Ten fit. Least-recently-used would load all twenty in each sweep.
         assert!(loads[5] - loads[1] <= 4 * 12, "{burst}: {loads:?}");
+    }
+}
+
+#[test]
+fn no_pattern_costs_much_more_than_least_recently_used_nor_a_loop_than_the_optimum() {
+    for (name, pattern) in PATTERNS {
+        for &(is_mixed, unit_bytes) in &SIZES[..2] {
+            let ratios = Workload::new(pattern, 100, is_mixed)
+                .ratios(unit_bytes)
+                .unwrap();
+            let ratio = if name.starts_with("loop") {
+                ratios.1
+            } else {
+                ratios.0
+            };
+            assert!(ratio <= 1.15, "{name}, mixed: {is_mixed}: {ratios:?}");
+        }
     }
 }
 

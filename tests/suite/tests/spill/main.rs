@@ -10,6 +10,8 @@ mod exchanging;
 mod failures;
 mod moving;
 mod pairs;
+#[path = "../../../bench/src/bin/eviction/patterns.rs"]
+mod patterns;
 mod pinning;
 mod placing;
 mod prefetching;

@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 use crate::sleeping::sleeper;
-use stowmem::sim::Sim;
+use stowmem::sim::{Call, Fault, Sim};
 use stowmem::{Budget, Contents, DeviceBuilder, Error, GraphPool, KIB, Request, Tier};
 
 everywhere!(needing pages:
@@ -161,5 +161,21 @@ fn a_graph_pool_sleeps_and_its_graphs_still_work() {
     stowmem_standin::run(|_| {
         let cuda = stowmem::cuda::Cuda::open(0).unwrap();
         a_graph_pool_sleeps(stowmem::Device::builder(cuda), true);
+    });
+}
+
+#[test]
+fn a_graph_pool_makes_do_with_few_addresses() {
+    on_sim(Sim::builder(), |sim, builder| {
+        let rig = Rig::new(builder);
+        let full = Error::DeviceFull {
+            requested_bytes: 1,
+            free_bytes: 0,
+        };
+        sim.inject(Fault::nth(0).of(Call::Reserve).with_error(full));
+        let pool = GraphPool::new(&rig.device).unwrap();
+        assert!(sim.clear_faults());
+        let graph = pool.capture(|stream| stream.fill(&mut stream.alloc(M)?, 1));
+        graph.unwrap().on(&rig.stream).launch().unwrap();
     });
 }

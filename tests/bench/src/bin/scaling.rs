@@ -1,0 +1,188 @@
+//! What calls cost at 1, 10 and 100 times the size, in CPU time on the simulator.
+//!
+//! Usage: `scaling [WORD]`, for just the rows that have the word in their name.
+
+use cpu_time::ProcessTime;
+use std::time::Duration;
+use stowmem::sim::Sim;
+use stowmem::{
+    Budget, ClassPool, Contents, Device, DeviceBuilder, Error, KIB, Limit, Request, Spillable,
+    Stream, Tier,
+};
+
+const PAGE: u64 = 4 * KIB;
+const SIZES: [u64; 3] = [1_000, 10_000, 100_000];
+const CALLS: u64 = 200;
+
+/// The time of one call, among so many of whatever the row names.
+type Row = fn(u64) -> Result<Duration, Error>;
+
+const ROWS: [(&str, Row); 12] = [
+    ("`back(..len)` of one more page, among pages", growing),
+    (
+        "`release` on a busy stream, among released pages",
+        releasing,
+    ),
+    ("A new tag, among live tags", |count| tagging(count, true)),
+    ("A new tag, after dead tags", |count| tagging(count, false)),
+    (
+        "Freeing what two lagging streams used, among such frees",
+        lagging,
+    ),
+    ("A budget's first spillable, among budgets", first_spillable),
+    ("A spilling pin, among class pools", beside_pools),
+    ("A spilling pin, among resident buffers", |count| {
+        spilling(count, false)
+    }),
+    (
+        "A spilling pin, among resident buffers of mixed sizes",
+        mixed,
+    ),
+    ("A spilling pin, among tenants", |count| {
+        spilling(count, true)
+    }),
+    ("Evicting for 16 pages, among scattered buffers", scattered),
+    ("Sleep and wake of one buffer, among other tags", sleeping),
+];
+
+fn builder() -> Result<(Sim, DeviceBuilder), Error> {
+    let sim = Sim::builder().page_size(PAGE).build()?;
+    Ok((sim.clone(), Device::builder(sim)))
+}
+
+fn stream(limit: impl Into<Limit>) -> Result<Stream, Error> {
+    builder()?.1.limit(limit).build()?.new_stream()
+}
+
+/// Makes `count` calls, and then gives the mean time of a few more.
+fn time_after(
+    count: u64,
+    mut call: impl FnMut(u64) -> Result<(), Error>,
+) -> Result<Duration, Error> {
+    (0..count).try_for_each(&mut call)?;
+    let start = ProcessTime::now();
+    (count..count + CALLS).try_for_each(call)?;
+    Ok(start.elapsed() / CALLS as u32)
+}
+
+fn growing(count: u64) -> Result<Duration, Error> {
+    let stream = stream(Limit::Unlimited)?;
+    let mut cache = stream.alloc_sparse((count + CALLS) * PAGE)?;
+    time_after(count, |at| cache.back(&stream, ..(at + 1) * PAGE))
+}
+
+fn releasing(count: u64) -> Result<Duration, Error> {
+    let (sim, builder) = builder()?;
+    let stream = builder.build()?.new_stream()?;
+    let mut cache = stream.alloc_sparse((count + CALLS) * PAGE)?;
+    cache.back(&stream, ..)?;
+    sim.work(stream.raw(), 0, 0);
+    time_after(count, |at| cache.release(&stream, ..(at + 1) * PAGE))
+}
+
+fn tagging(count: u64, keeps: bool) -> Result<Duration, Error> {
+    let (stream, mut kept) = (stream(Limit::Unlimited)?, Vec::new());
+    time_after(count, |at| {
+        let tag = at.reverse_bits().to_string();
+        kept.extend(Some(stream.alloc(Request::new(256).tag(&tag))?).filter(|_| keeps));
+        Ok(())
+    })
+}
+
+fn lagging(count: u64) -> Result<Duration, Error> {
+    let (sim, builder) = builder()?;
+    let device = builder.build()?;
+    let streams = [device.new_stream()?, device.new_stream()?];
+    streams.iter().for_each(|it| sim.work(it.raw(), 0, 0));
+    time_after(count, |_| {
+        streams[0].alloc(PAGE).map(|it| it.record_use(&streams[1]))
+    })
+}
+
+fn first_spillable(count: u64) -> Result<Duration, Error> {
+    let (stream, mut kept) = (stream(Limit::Unlimited)?, Vec::new());
+    let server = Budget::new("server", Limit::Unlimited)?;
+    time_after(count, |_| {
+        let query = server.child("query", Limit::Unlimited)?;
+        kept.push(stream.spillable_zeros(Request::new(PAGE).budget(&query))?);
+        Ok(())
+    })
+}
+
+fn beside_pools(count: u64) -> Result<Duration, Error> {
+    let stream = stream(PAGE)?;
+    let pool = |_| ClassPool::builder(&stream.device()).build();
+    let pools = (0..count).map(pool).collect::<Result<Vec<_>, _>>()?;
+    (pools.iter()).try_for_each(|pool| pool.alloc(&stream, 256).map(drop))?;
+    let buffers = [stream.spillable_zeros(PAGE)?, stream.spillable_zeros(PAGE)?];
+    time_after(2, |at| buffers[at as usize % 2].pin(&stream).map(drop))
+}
+
+/// Pins a new buffer each time, on a device with room for `count`.
+fn spilling(count: u64, has_budgets: bool) -> Result<Duration, Error> {
+    let (stream, mut kept) = (stream(count * PAGE)?, Vec::new());
+    time_after(count + 1, |_| {
+        let (tenant, request) = (Budget::new("tenant", Limit::Unlimited)?, Request::new(PAGE));
+        let buffer = stream.spillable_zeros(if has_budgets {
+            request.budget(&tenant)
+        } else {
+            request
+        })?;
+        buffer.pin(&stream)?;
+        kept.push(buffer);
+        Ok(())
+    })
+}
+
+/// Pins at random among twice as many as fit, until the heap is in pieces.
+fn mixed(count: u64) -> Result<Duration, Error> {
+    let (stream, mut rng) = (stream(count * PAGE)?, fastrand::Rng::with_seed(count));
+    let buffers = (0..2 * count).map(|_| stream.spillable_zeros(rng.u64(1..2 * PAGE)));
+    let buffers: Vec<_> = buffers.collect::<Result<_, _>>()?;
+    let mut away = std::iter::repeat_with(|| &buffers[rng.usize(..buffers.len())])
+        .filter(|it| it.tier().is_none());
+    time_after(2 * count, |_| {
+        away.next().map_or(Ok(()), |it| it.pin(&stream).map(drop))
+    })
+}
+
+fn scattered(count: u64) -> Result<Duration, Error> {
+    // Large enough for all the calls.
+    let (count, mut kept) = (count + 32 * CALLS, Vec::new());
+    let stream = stream(count * PAGE)?;
+    let buffers = (0..count).map(|_| stream.spillable_zeros(PAGE));
+    let mut buffers: Vec<Spillable> = buffers.collect::<Result<_, _>>()?;
+    for _ in 0..2 {
+        (buffers.iter()).try_for_each(|it| it.pin(&stream).map(drop))?;
+        fastrand::Rng::with_seed(count).shuffle(&mut buffers);
+    }
+    time_after(0, |_| stream.alloc(16 * PAGE).map(|it| kept.push(it)))
+}
+
+fn sleeping(count: u64) -> Result<Duration, Error> {
+    let stream = stream(Limit::Unlimited)?;
+    let sleeper =
+        |at: u64| stream.spillable_zeros(Request::new(PAGE).keep_address().tag(&at.to_string()));
+    let (buffers, device) = (
+        (0..count).map(sleeper).collect::<Result<Vec<_>, _>>()?,
+        stream.device(),
+    );
+    time_after(0, |_| {
+        device.wake("0")?;
+        assert_eq!(buffers[0].tier(), Some(Tier::Device));
+        device.sleep("0", Contents::Discard).map(drop)
+    })
+}
+
+fn main() -> Result<(), Error> {
+    let word = std::env::args().nth(1).unwrap_or_default();
+    println!("| One call, in µs | 1,000 | 10,000 | 100,000 |\n|---|--:|--:|--:|");
+    for (name, row) in ROWS.into_iter().filter(|it| it.0.contains(&word)) {
+        print!("| {name} |");
+        for count in SIZES {
+            print!(" {:.1} |", row(count)?.as_secs_f64() * 1e6);
+        }
+        println!();
+    }
+    Ok(())
+}
