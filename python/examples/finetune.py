@@ -128,8 +128,12 @@ def compare(options: argparse.Namespace) -> None:
     stock: list[float] = []
     for mode, launches in rounds.items():
         for runs in launches:
+            if any(run.ran_out for run in runs):
+                sys.exit(
+                    f"{mode}: the limit leaves no room for a step's temporaries: raise --length"
+                )
             if [run.losses for run in runs] != [run.losses for run in rounds["stock"][0]]:
-                sys.exit(f"{mode}: the losses differ, or it ran out: {runs}")
+                sys.exit(f"{mode}: the losses differ: {runs}")
         runs = [run for runs in launches for run in runs]
         # Others on the machine only ever add time, so each step counts at its fastest.
         figures = [
