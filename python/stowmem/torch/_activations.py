@@ -1,5 +1,7 @@
 """Keeps what autograd saves for the backward pass in spillable buffers."""
 
+import atexit
+import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +41,15 @@ def _with_pytorchs_error(place: torch.device) -> Iterator[None]:
         is_gpu = place.type == "cuda"
         words = "CUDA out of memory" if is_gpu else "DefaultCPUAllocator: can't allocate memory"
         raise torch.OutOfMemoryError(f"{words}. stowmem: {error}") from None
+
+
+@functools.cache
+def _empty_autograds_queue_at_exit() -> None:
+    """A backward pass that fails leaves nodes in the queue, and PyTorch crashes if one that has Python
+    hooks outlives the interpreter. A pass over an older node takes all newer ones off first."""
+    with torch.inference_mode(False), torch.enable_grad():
+        oldest = torch.zeros((), device="cpu", requires_grad=True).clone()
+    atexit.register(torch.autograd.backward, oldest)
 
 
 @dataclass(eq=False)
@@ -94,6 +105,7 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
         prefetch_bytes: int = 128 << 20,
     ):
         _install.resolve(None)
+        _empty_autograds_queue_at_exit()
         self._budget, self._min_bytes, self._prefetch_bytes = budget, min_bytes, prefetch_bytes
         # Many tensors are saved more than once. Neither table keeps anything alive.
         self._copies: weakref.WeakKeyDictionary[

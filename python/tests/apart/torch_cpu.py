@@ -139,7 +139,6 @@ def test_only_what_would_save_memory_is_copied():
 
 @pytest.mark.parametrize("contents", ["keep", "discard"])
 def test_tagged_tensors_sleep_and_wake_at_their_addresses(contents):
-    others = DEVICE.spill_stats().device.buffers
     with stowmem.torch.tag("weights"):
         weights = [torch.rand(size) for size in [100] * 500 + [3 * MIB, 5 * MIB + 1]]
         with stowmem.torch.tag("cache"):
@@ -166,7 +165,7 @@ def test_tagged_tensors_sleep_and_wake_at_their_addresses(contents):
     stowmem.torch.wake("weights")
     assert (weights[-1] == 2).all()
     del weights, weight, cache
-    assert DEVICE.spill_stats().device.buffers == others
+    assert [it.blocks.current for it in DEVICE.tags() if it.tag in ("weights", "cache")] == [0, 0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
