@@ -24,6 +24,8 @@ pub struct Appeal {
     pub takes_less: bool,
     /// Whether holders may wait for streams and disks.
     pub may_block: bool,
+    /// Whether it is for bringing back what was spilled, which full tiers must not prevent.
+    pub may_borrow: bool,
 }
 
 /// See the module. Each method that returns a `bool` says whether the budget is worth another look.
@@ -48,6 +50,7 @@ impl Appeal {
             takes_less: requester.is_empty(),
             requester,
             may_block: true,
+            may_borrow: false,
         }
     }
 

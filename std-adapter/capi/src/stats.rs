@@ -140,8 +140,8 @@ pub unsafe extern "C" fn stowmem_device_get_extents(
         )?;
         let mut blocks = device_of(device)?.blocks();
         blocks.sort_unstable_by_key(|block| block.address);
-        let runs = blocks.chunk_by(|block, next| block.address + block.size == next.address);
-        for (index, run) in runs.clone().take(capacity).enumerate() {
+        let runs = || blocks.chunk_by(|block, next| block.address + block.size == next.address);
+        for (index, run) in runs().take(capacity).enumerate() {
             let extent = stowmem_extent {
                 address: run[0].address,
                 bytes: run.iter().map(|block| block.size).sum(),
@@ -149,7 +149,7 @@ pub unsafe extern "C" fn stowmem_device_get_extents(
             // SAFETY: A3, which for an array means as many elements as its capacity.
             unsafe { extents.add(index).write(extent) };
         }
-        Ok(runs.count())
+        Ok(runs().count())
     };
     // SAFETY: A3.
     guard(|| unsafe { give(count, fill) })

@@ -132,6 +132,7 @@ impl<'a> Need<'a> {
             // A backend that refuses doesn't say by how much.
             takes_less: !matches!(error, Error::OverLimit { .. }),
             may_block: self.may_block(),
+            may_borrow: self.request.flags.contains(Flags::MAY_BORROW),
         };
         Some((appeal, others))
     }

@@ -15,6 +15,8 @@ use stowmem_core::internal::{Appeal, BudgetInternals, Holder};
 
 /// A free leaves its memory idle and tells no budget, so a waiter for held bytes looks this often.
 const IDLE_POLL: Duration = Duration::from_millis(10);
+/// Nor is one told when a full tier or disk has room again, so any other waiter looks this often.
+const TIER_POLL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Stake {
     budget: Budget,
@@ -112,11 +114,9 @@ impl Stake {
             true => Lack::Held(appeal.bytes),
             false => Lack::Charge(&self.budget, appeal.bytes),
         };
-        let flags = if appeal.may_block {
-            Flags::empty()
-        } else {
-            Flags::NEVER_BLOCK
-        };
+        let mut flags = Flags::empty();
+        flags.set(Flags::NEVER_BLOCK, !appeal.may_block);
+        flags.set(Flags::MAY_BORROW, appeal.may_borrow);
         let (request, notes) = (Request::new(appeal.bytes).with_flags(flags), &mut None);
         let mut need = Need::of_runtime(&stream, &request, lack, notes);
         let device = stream.device_state();
@@ -154,10 +154,12 @@ impl Stake {
             if !is_needed {
                 return;
             }
-            watch = match self.bounds_held {
-                true => self.changed.wait_timeout(watch, IDLE_POLL),
-                false => self.changed.wait(watch),
+            let poll = if self.bounds_held {
+                IDLE_POLL
+            } else {
+                TIER_POLL
             };
+            watch = self.changed.wait_timeout(watch, poll);
         }
     }
 }

@@ -83,10 +83,20 @@ impl Tiers {
 
     /// Moves down the borrowers that the tiers have room for now. The others stay whole where they are.
     pub(super) fn repay_what_fits(&self) {
+        // Each refusal takes a survey of the tiers, so nothing as long is tried after one.
+        let mut refused: Vec<(SpillOwner, u64)> = Vec::new();
         for entry in self.borrowers() {
             let state = entry.state.lock();
-            if state.phase == Phase::Still && state.copies.borrowed.is_some() {
-                let _ = entry.claim(state, Phase::Moving).copy_down();
+            let len = state.stored_bytes;
+            let is_hopeless = refused
+                .iter()
+                .any(|it| Arc::ptr_eq(&it.0.0, &entry.owner.0) && it.1 <= len);
+            if state.phase == Phase::Still
+                && state.copies.borrowed.is_some()
+                && !is_hopeless
+                && entry.claim(state, Phase::Moving).copy_down().is_err()
+            {
+                refused.push((entry.owner.clone(), len));
             }
         }
     }
@@ -103,6 +113,11 @@ impl Tiers {
 }
 
 impl Entry {
+    /// For a new entry that is to be given contents which exist already.
+    pub fn repaid(self: Arc<Self>) -> Result<Arc<Self>, Error> {
+        self.repay_before(true).map(|()| self)
+    }
+
     /// Whether a write would be of new contents, at a time when there may be no room for any.
     #[inline]
     pub fn must_repay(&self, writes: bool) -> bool {

@@ -101,7 +101,8 @@ impl Buffer {
     /// its alignment and the rest of its request.
     ///
     /// # Errors
-    /// [`Error::InvalidArgument`] if its budget is nested 64 deep.
+    /// [`Error::InvalidArgument`] if its budget is nested 64 deep, or a
+    /// shortage while the tiers can't hold the spillable buffers that there are.
     #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
     pub fn into_spillable(self) -> Result<Spillable, Rejected<Self>> {
         let (mut request, mut tag) = (Request::new(self.len()), None);
@@ -117,7 +118,7 @@ impl Buffer {
             .map_or(request, |tag| request.tag(tag.as_str()));
         request.flags = Flags::UNATTACHED;
         request.budget = self.charge.as_ref().map(|charge| charge.budget());
-        match Entry::new(&self.tracker.home, &request, None) {
+        match Entry::new(&self.tracker.home, &request, None).and_then(Entry::repaid) {
             Ok(entry) => Ok(Spillable::around(entry, Memory::Block(self))),
             Err(error) => Err(Rejected::new(self, error)),
         }

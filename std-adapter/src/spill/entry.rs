@@ -299,17 +299,23 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let mut state = self.entry.state.lock();
-        // A pin that has come since is waiting for this claim, and has seen no contents yet.
-        while std::mem::take(&mut state.doomed) {
-            self.leave(state, std::mem::take);
+        loop {
+            let has_another = TIERS.into_iter().any(|tier| state.copies.has(tier));
+            if std::mem::take(&mut state.doomed) {
+                // A pin that has come since is waiting for this claim, and has seen no contents yet.
+                self.leave(state, std::mem::take);
+            } else if let Some(repaid) = state.copies.borrowed.take_if(|_| has_another) {
+                // Its listing must be gone before another claim can make a new one.
+                drop(state);
+                drop(repaid);
+            } else {
+                break;
+            }
             state = self.entry.state.lock();
         }
-        let has_another = TIERS.into_iter().any(|tier| state.copies.has(tier));
-        let repaid = state.copies.borrowed.take_if(|_| has_another);
         state.phase = Phase::Still;
         self.entry.refile(&state);
         drop(state);
-        drop(repaid);
         if !self.is_eviction {
             self.entry.note_loosened();
         }

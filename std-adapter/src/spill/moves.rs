@@ -7,6 +7,7 @@ use super::file_io::{self, Slot};
 use super::prefetch::CANCELLED;
 use super::registry::{Listing, Shelf, Tier};
 use super::resident::{Memory, Resident};
+use super::tiers::SpillOwner;
 use crate::device::{AccessTracker, Flags, record};
 use crate::record::Action;
 use crate::sys::SpinGuard;
@@ -285,6 +286,12 @@ impl Claim {
 
     /// Makes sure of a copy in a tier below the device, if it needs one.
     pub fn copy_down(&self) -> Result<(), Error> {
+        self.copy_down_among(&mut Vec::new())
+    }
+
+    /// As [`Claim::copy_down`], for one of many. Each refusal takes a survey of the host tier, so
+    /// the owners that it has `refused` go to the file first.
+    pub fn copy_down_among(&self, refused: &mut Vec<SpillOwner>) -> Result<(), Error> {
         let tiers = &self.entry.tiers;
         let copies = self.copies();
         if copies.borrowed.is_none() && copies.can_spare(Tier::Device) {
@@ -294,8 +301,17 @@ impl Claim {
         if tiers.host.is_none() {
             return self.copy_to_file();
         }
+        let owner = &self.entry.owner;
+        if refused.iter().any(|it| Arc::ptr_eq(&it.0, &owner.0)) {
+            return self
+                .copy_to_file()
+                .or_else(|error| self.copy_to_host().or(Err(error)));
+        }
         match self.copy_to_host() {
-            Err(error) if error.is_out_of_memory() && tiers.file.is_some() => self.copy_to_file(),
+            Err(error) if error.is_out_of_memory() && tiers.file.is_some() => {
+                refused.push(owner.clone());
+                self.copy_to_file()
+            }
             outcome => outcome,
         }
     }

@@ -37,7 +37,7 @@ impl Entry {
             job(counted.0.upgrade(), is_wanted)
         };
         let mut pending = self.home.device_state().workers.start(share, key, run);
-        pending.stall_clock = Some(self.tiers.registry.clone());
+        pending.stall_clock.0 = Some(self.tiers.registry.clone());
         pending
     }
 

@@ -75,10 +75,9 @@ impl Device {
         claims.iter().for_each(Claim::stop_seeking);
         if contents == Contents::Keep {
             let is_here = |claim: &&Claim| claim.entry.state.lock().copies.device.is_some();
-            claims
-                .iter()
-                .filter(is_here)
-                .try_for_each(Claim::copy_down)?;
+            let mut refused = Vec::new();
+            (claims.iter().filter(is_here))
+                .try_for_each(|claim| claim.copy_down_among(&mut refused))?;
         }
         let (mut work, mut bytes) = (Vec::new(), 0);
         for claim in claims {

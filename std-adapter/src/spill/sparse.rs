@@ -40,11 +40,11 @@ impl SparseBuffer {
     /// Makes the buffer spillable where it is, with no copy.
     ///
     /// # Errors
-    /// [`Error::InvalidArgument`] if its budget is nested 64 deep.
+    /// As [`Buffer::into_spillable`](crate::Buffer::into_spillable).
     #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
     pub fn into_spillable(self) -> Result<SpillableSparse, Rejected<Self>> {
         let request = self.request.get().with_flags(Flags::UNATTACHED);
-        match Entry::sparse(&self.tracker.home, &request, self.address()) {
+        match Entry::sparse(&self.tracker.home, &request, self.address()).and_then(Entry::repaid) {
             Ok(entry) => Ok(SpillableSparse(Spillable::around(
                 entry,
                 Memory::Range(self),

@@ -29,7 +29,8 @@ impl<T> Promise<T> {
 /// executor, or drop it: a move then goes on, and a pin that has yet to begin is cancelled.
 pub struct Pending<T = ()> {
     promise: Arc<Promise<T>>,
-    pub(crate) stall_clock: Option<Arc<dyn StallClock>>,
+    /// It only adds to counters, which no panic can leave half done.
+    pub(crate) stall_clock: AssertUnwindSafe<Option<Arc<dyn StallClock>>>,
 }
 
 /// Is told how long a caller blocked on a job.
@@ -69,7 +70,7 @@ impl<T> Pending<T> {
         });
         Self {
             promise,
-            stall_clock: None,
+            stall_clock: AssertUnwindSafe(None),
         }
     }
 

@@ -2,9 +2,10 @@
 
 use crate::rig::*;
 use std::io::ErrorKind;
+use std::time::Duration;
 use stowmem::host::IoCall;
 use stowmem::sim::Sim;
-use stowmem::{Budget, DeviceBuilder, KIB, Request, Spillable, Tier};
+use stowmem::{Budget, DeviceBuilder, KIB, Request, Spillable, Tier, Wait};
 
 everywhere!(full_tiers_lock_nothing_in);
 
@@ -140,4 +141,53 @@ fn the_host_tier_is_in_the_figures_until_a_trim() {
         rig.device.trim(0).unwrap();
         assert_eq!((host().held_bytes, sim.outstanding().host_regions), (0, 0));
     });
+}
+
+#[test]
+fn a_sibling_device_with_full_tiers_locks_nothing_in() {
+    let both = Budget::new("both", 4 * M).unwrap();
+    let [a, b] = [(); 2].map(|()| Rig::new(host().held_within(&both).spill_to_host(4 * M)));
+    let first = a.filled(4 * M, 1);
+    let others = [2, 3].map(|seed| b.filled(4 * M, seed));
+    a.assert_holds(&first, 1);
+    b.assert_holds(&others[0], 2);
+    b.assert_holds(&others[1], 3);
+}
+
+#[test]
+fn a_waiter_is_served_once_a_full_tier_has_room() {
+    let (rig, budget) = (
+        Rig::new(host().spill_to_host(2 * M)),
+        Budget::new("tenant", 2 * M).unwrap(),
+    );
+    let spilled = rig.filled(2 * M, 1);
+    spilled.move_to(Tier::Host).unwrap();
+    let resident = rig.filled(Request::new(2 * M).budget(&budget), 2);
+    let waiting = || {
+        budget
+            .reserve_async(M)
+            .wait_timeout(Duration::from_secs(60))
+    };
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(waiting);
+        std::thread::sleep(Duration::from_millis(50));
+        drop(spilled);
+        drop(waiter.join().unwrap().unwrap());
+    });
+    rig.assert_holds(&resident, 2);
+}
+
+#[test]
+fn plain_buffers_that_become_spillable_cannot_run_up_a_debt() {
+    let rig = Rig::new(host().limit(4 * M).spill_to_host(64 * KIB));
+    let small = rig.filled(64 * KIB, 1);
+    small.move_to(Tier::Host).unwrap();
+    let mut kept = vec![rig.filled(2 * M, 2), rig.filled(2 * M, 3)];
+    for _ in 0..8 {
+        drop(small.pin(&rig.stream).unwrap());
+        let plain = rig.stream.alloc(2 * M).ok();
+        kept.extend(plain.and_then(|it| it.into_spillable().ok()));
+    }
+    assert!(rig.device.spill_stats().borrowed.peak_stored_bytes <= 4 * M);
+    rig.assert_holds(&kept[0], 2);
 }
