@@ -5,9 +5,10 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-cargo build --quiet --manifest-path "$root/Cargo.toml" --target-dir "$root/target" -p stowmem-standin
+built=${CARGO_TARGET_DIR:-$root/target}
+cargo build --quiet --manifest-path "$root/Cargo.toml" --target-dir "$built" -p stowmem-standin
 mkdir -p "$1"
-ln -sf "$root/target/debug/deps/libstowmem_standin.so" "$1/libcuda.so"
+ln -sf "$built/debug/deps/libstowmem_standin.so" "$1/libcuda.so"
 ln -sf libcuda.so "$1/libcuda.so.1"
 "${CC:-gcc}" -Wall -Werror -fPIC -shared -isystem "$packages/nvidia/cu13/include" -isystem "$packages/triton/backends/nvidia/include" \
   "$root/tests/consumers/c/runtime.c" -o "$1/libstandin_runtime.so" -L"$1" -lcuda
