@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -9,6 +10,9 @@ import pytest
 # A process can install an allocator once, and has one driver. So the tests in `apart/` each run in a
 # process that `test_apart.py` starts.
 collect_ignore = ["apart"]
+
+# A shell's background jobs start with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
