@@ -28,7 +28,7 @@ impl Life {
                     died: trace.events.len() as u32,
                 }),
                 Action::Free => lives[event.block as usize].died = at,
-                Action::EmptyCache => {}
+                _ => {}
             }
         }
         lives

@@ -5,7 +5,7 @@ use super::{
     Relabel, Trace, limits,
 };
 use hashbrown::HashMap;
-use std::{cmp::Reverse, rc::Rc};
+use std::{cmp::Reverse, sync::Arc};
 
 /// Where and when something happens.
 #[derive(Clone, Copy)]
@@ -117,8 +117,8 @@ impl Builder {
         self.trace.relabels.push(Relabel { at, block, label });
     }
 
-    pub fn annotate(&mut self, name: &Rc<str>, from: usize, to: usize) {
-        let (name, to) = (Rc::clone(name), to.max(from));
+    pub fn annotate(&mut self, name: &Arc<str>, from: usize, to: usize) {
+        let (name, to) = (Arc::clone(name), to.max(from));
         self.trace.annotations.push(Annotation { name, from, to });
     }
 
@@ -233,7 +233,7 @@ impl Builder {
         }
         trace.notes.extend(held_below_live(&trace));
         (trace.annotations)
-            .sort_unstable_by_key(|it| (it.from, Reverse(it.to), Rc::clone(&it.name)));
+            .sort_unstable_by_key(|it| (it.from, Reverse(it.to), Arc::clone(&it.name)));
         for odd in self.oddities {
             let (what, place) = (odd.what, trace.place(odd.first_line));
             trace.notes.push(match odd.count {

@@ -4,6 +4,7 @@ use std::{fmt, io};
 
 /// Why a file could not be read. The caller knows the file's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ReadError {
     /// The line of a log, from 1.
     pub line: Option<u64>,

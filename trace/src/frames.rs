@@ -1,6 +1,6 @@
 //! How a stack frame is written, and how much it says about who allocated.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 /// C++ names run to thousands of bytes.
 const MAX_NAME_BYTES: usize = 160;
@@ -25,7 +25,7 @@ pub(super) enum Interest {
 
 #[derive(Clone)]
 pub(super) struct Frame {
-    pub text: Rc<str>,
+    pub text: Arc<str>,
     pub interest: Interest,
 }
 
@@ -80,12 +80,12 @@ pub(super) fn without_address(call: &str) -> &str {
 }
 
 /// A label's `via`, from its frames, innermost first.
-pub(super) fn via<'a>(frames: impl Iterator<Item = &'a Frame>) -> Rc<str> {
+pub(super) fn via<'a>(frames: impl Iterator<Item = &'a Frame>) -> Arc<str> {
     let mut frames = frames.filter(|frame| frame.interest >= Interest::Library);
     let is_own = |frame: &Frame| frame.interest == Interest::Own;
     match frames.next() {
-        Some(innermost) if !is_own(innermost) && frames.any(is_own) => Rc::clone(&innermost.text),
-        _ => Rc::default(),
+        Some(innermost) if !is_own(innermost) && frames.any(is_own) => Arc::clone(&innermost.text),
+        _ => Arc::default(),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Tags and call stacks, each kept once.
 
 use hashbrown::HashMap;
-use std::{ops::Index, rc::Rc};
+use std::{ops::Index, sync::Arc};
 
 /// An index into [`Labels`].
 pub type LabelId = u32;
@@ -12,14 +12,14 @@ pub type LabelId = u32;
 pub struct Label {
     /// The innermost frame of the user's own code, or failing that of a library, or else the
     /// tag. It is empty if there is none of these.
-    pub name: Rc<str>,
+    pub name: Arc<str>,
     /// Where `name` is the user's code, the innermost frame that it led to in a library other
     /// than PyTorch or, in a profiler's trace, the operator that it called; empty if there is neither.
-    pub via: Rc<str>,
+    pub via: Arc<str>,
     /// The frames, innermost first.
-    pub stack: Rc<[Rc<str>]>,
+    pub stack: Arc<[Arc<str>]>,
     /// What the program called the block; empty if nothing.
-    pub tag: Rc<str>,
+    pub tag: Arc<str>,
 }
 
 /// A trace's labels.
@@ -45,9 +45,9 @@ impl Labels {
         if let Some(&id) = self.tags.get(tag) {
             return id;
         }
-        let text: Rc<str> = String::from_utf8_lossy(tag).into();
+        let text: Arc<str> = String::from_utf8_lossy(tag).into();
         let id = self.intern(Label {
-            name: Rc::clone(&text),
+            name: Arc::clone(&text),
             tag: text,
             ..Label::default()
         });

@@ -37,7 +37,7 @@ pub use error::ReadError;
 pub use labels::{Label, LabelId, Labels};
 pub use problem::PlanRow;
 
-use std::{fs::File, io::Read, path::Path, rc::Rc};
+use std::{fs::File, io::Read, path::Path, sync::Arc};
 
 /// What kind of file a trace came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -115,6 +115,7 @@ pub struct Trace {
 
 /// One operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Event {
     /// What happens.
     pub action: Action,
@@ -128,6 +129,7 @@ pub struct Event {
 
 /// What an [`Event`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Action {
     /// The block is born.
     Allocate,
@@ -139,6 +141,7 @@ pub enum Action {
 
 /// One allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Block {
     /// The bytes requested.
     pub size: u64,
@@ -174,6 +177,7 @@ pub struct Incident {
 
 /// What an [`Incident`] was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum IncidentKind {
     /// An allocation failed.
     Failure,
@@ -185,6 +189,7 @@ pub enum IncidentKind {
 
 /// What the recording program held from some point on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Held {
     /// How many events came before.
     pub at: usize,
@@ -209,7 +214,7 @@ pub struct Relabel {
 #[non_exhaustive]
 pub struct Annotation {
     /// The name.
-    pub name: Rc<str>,
+    pub name: Arc<str>,
     /// How many events came before it began.
     pub from: usize,
     /// How many events came before it ended.

@@ -11,14 +11,14 @@ use super::{
     rows::{self, Rows},
 };
 use hashbrown::HashMap;
-use std::{io::BufRead, ops::Range, rc::Rc};
+use std::{io::BufRead, ops::Range, sync::Arc};
 
 /// One row of a planning problem. What the figures mean together is the planner's to judge.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PlanRow {
     /// Its id, which no other row has.
-    pub id: Rc<str>,
+    pub id: Arc<str>,
     /// Its line in the file, from 1.
     pub line: u32,
     /// When it is live; never backward.
@@ -136,7 +136,7 @@ struct Reader<R> {
     builder: Builder,
     buffers: Vec<PlanRow>,
     /// Each id's line.
-    lines: HashMap<Rc<str>, u32>,
+    lines: HashMap<Arc<str>, u32>,
 }
 
 impl<R: BufRead> Reader<R> {
@@ -150,7 +150,7 @@ impl<R: BufRead> Reader<R> {
             }
             Err(error) => return Err(error),
         };
-        if let Some(first) = self.lines.insert(Rc::clone(&row.id), line) {
+        if let Some(first) = self.lines.insert(Arc::clone(&row.id), line) {
             let id = quote(row.id.as_bytes());
             let cause = format!("the id {id} is repeated: line {first} has it too");
             return Err(ReadError::new(cause));

@@ -3,7 +3,7 @@
 mod common;
 
 use common::{LOG, gzip, zstd};
-use std::fs;
+use std::{fs, thread};
 use stowmem_trace::{Devices, Format, Trace};
 
 fn file(name: &str) -> Vec<u8> {
@@ -181,4 +181,11 @@ fn held_bytes_below_live_ones_are_pointed_out() {
     assert!(notes[0].contains("below its live ones, by 72 bytes at line 3"));
     let error = Trace::read_devices(LOG.as_bytes(), "", Devices::Cpu).unwrap_err();
     assert!(error.cause.contains("holds one device"));
+}
+
+#[test]
+fn a_trace_can_be_read_on_one_thread_and_shared_among_others() {
+    let reading = thread::spawn(|| Trace::read(LOG.as_bytes(), "", None));
+    let trace = reading.join().unwrap().unwrap();
+    thread::scope(|scope| _ = scope.spawn(|| assert_eq!(trace.peak_live, 3072)));
 }

@@ -135,7 +135,7 @@ impl Job {
             let len = file.metadata()?.len();
             Trace::read_devices(progress.reading(file, len), &shown, devices)
         };
-        let traces = read().map_err(|ReadError { line, cause }| match line {
+        let traces = read().map_err(|ReadError { line, cause, .. }| match line {
             Some(line) => format!("{shown}:{line}: {cause}"),
             None => format!("{shown}: {cause}"),
         })?;

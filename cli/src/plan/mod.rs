@@ -52,7 +52,7 @@ impl<'a> Problem<'a> {
                 match event.action {
                     Action::Allocate => buffers[event.block as usize].lower = moment,
                     Action::Free => buffers[event.block as usize].upper = moment,
-                    Action::EmptyCache => {}
+                    _ => {}
                 }
             }
         }

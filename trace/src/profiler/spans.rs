@@ -7,7 +7,7 @@ use crate::{
     limits,
 };
 use hashbrown::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
@@ -90,7 +90,7 @@ impl Spans {
     }
 
     /// The name, start and end of each step and annotation.
-    pub fn annotations(&self) -> impl Iterator<Item = (&Rc<str>, f64, f64)> {
+    pub fn annotations(&self) -> impl Iterator<Item = (&Arc<str>, f64, f64)> {
         self.all
             .iter()
             .filter_map(|span| match &self.names[span.name as usize] {
@@ -168,7 +168,7 @@ impl<'a> Stacks<'a> {
         }
         // A label costs about as much as this many frames.
         self.frames_kept += key.len() + 16;
-        label.stack = outwards().map(|name| Rc::clone(&name.0.text)).collect();
+        label.stack = outwards().map(|name| Arc::clone(&name.0.text)).collect();
         let id = builder.trace.labels.intern(label);
         self.labels.insert(key, id);
         id
@@ -184,7 +184,8 @@ fn owner<'a>(calls: impl Iterator<Item = &'a (Frame, Kind)> + Clone) -> Label {
     let own = calls.clone().find(is_own);
     let from_own = calls.clone().take_while(|call| !is_own(call));
     let operator = from_own.filter(|call| call.1 == Kind::Operator).last();
-    let text = |call: Option<&(Frame, Kind)>| call.map_or_else(Rc::default, |it| it.0.text.clone());
+    let text =
+        |call: Option<&(Frame, Kind)>| call.map_or_else(Arc::default, |it| it.0.text.clone());
     let in_library = Some(frames::via(calls.clone().map(|call| &call.0)));
     Label {
         name: text(own.or(operator).or(calls.clone().next())),

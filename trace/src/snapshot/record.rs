@@ -7,7 +7,7 @@ use crate::{
     ReadError, limits,
     objects::{Objects, Value},
 };
-use std::{cell::Cell, rc::Rc};
+use std::{cell::Cell, sync::Arc};
 
 pub(super) struct Walk<'a> {
     objects: &'a Objects,
@@ -91,7 +91,7 @@ impl<'a> Record<'a> {
     }
 
     /// The start of a string, to name something by.
-    pub fn short_text(&self, key: &str) -> Option<Rc<str>> {
+    pub fn short_text(&self, key: &str) -> Option<Arc<str>> {
         let text = self.text(key)?;
         Some(String::from_utf8_lossy(&text[..text.len().min(limits::NAME_BYTES)]).into())
     }

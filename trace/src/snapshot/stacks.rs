@@ -7,7 +7,7 @@ use crate::{
     objects::Value,
 };
 use hashbrown::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub(super) struct Stacks {
@@ -65,9 +65,9 @@ impl Stacks {
             .and_then(|key| owner.short_text(key))
             .unwrap_or_default();
         let id = labels.intern(Label {
-            name: Rc::clone(name.map_or(&tag, |frame| &frame.text)),
+            name: Arc::clone(name.map_or(&tag, |frame| &frame.text)),
             via: frames::via(frames.iter()),
-            stack: stack.map(|frame| Rc::clone(&frame.text)).collect(),
+            stack: stack.map(|frame| Arc::clone(&frame.text)).collect(),
             tag,
         });
         self.labels.insert(key, id);
