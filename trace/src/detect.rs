@@ -29,12 +29,15 @@ pub(super) fn read(
 fn read_text(input: Input<'_>, devices: Devices) -> Result<Vec<Trace>, ReadError> {
     let (head, input) = peek(input, HEAD_BYTES)?;
     // Headers come first, since a title above one may start with any character.
-    if let Some(header) = rmm::find_header(&head)? {
+    let log_header = rmm::find_header(&head);
+    if let Ok(Some(header)) = log_header {
         return devices.read_the_only("an RMM log", || rmm::read(input, header));
     }
     if let Some(header) = problem::find_header(&head)? {
         return devices.read_the_only("a planning problem", || problem::read(input, header));
     }
+    // Only now, since a problem's other columns may look like part of a log's header.
+    log_header?;
     match head.trim_ascii_start() {
         _ if rmm::is_debug_log(&head) => Err(ReadError::new(
             "this is RMM's debug log, which doesn't list every allocation: record one with \

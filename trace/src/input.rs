@@ -83,6 +83,11 @@ fn encoding_of(start: &[u8], name: &str) -> Result<Encoding, ReadError> {
     }
 }
 
+/// Whether some of a text was not UTF-8 in the file, and is lost.
+pub(super) fn is_garbled(text: &str) -> bool {
+    text.contains(char::REPLACEMENT_CHARACTER)
+}
+
 /// The first `len` bytes, and a reader that still starts with them.
 pub(super) fn peek<R: BufRead>(mut reader: R, len: usize) -> io::Result<(Vec<u8>, impl BufRead)> {
     let mut start = Vec::new();

@@ -6,6 +6,8 @@ pub const EVENTS: usize = 100_000_000;
 pub const TAGGED_PROBLEM_ROWS: usize = 100_000;
 /// Lines in a planning problem.
 pub const PROBLEM_LINES: u64 = 20_000_000;
+/// Gaps in all the rows of a planning problem.
+pub const GAPS: usize = 1_000_000;
 /// Streams in a trace.
 pub const STREAMS: usize = 1 << 16;
 /// Devices that are read from one file.

@@ -6,6 +6,7 @@ use super::{
     Format, Labels, ReadError, Trace,
     builder::{Builder, Origin},
     error::quote,
+    input::is_garbled,
     limits,
     rmm::{parse_bytes, unguarded},
     rows::{self, Rows},
@@ -44,8 +45,8 @@ struct Columns {
     id: usize,
     lower: usize,
     upper: usize,
-    /// 1 if ends are the last moment, as under the name `end`, and not the one after it.
-    inclusive: i64,
+    /// Whether ends are the last moment, as under the name `end`, and not the one after it.
+    is_inclusive: bool,
     size: usize,
     alignment: Option<usize>,
     offset: Option<usize>,
@@ -73,7 +74,7 @@ impl Columns {
                 id: id?,
                 lower: lower?,
                 upper: upper?,
-                inclusive: row.column(&["end"])?.is_some().into(),
+                is_inclusive: row.column(&["end"])?.is_some(),
                 size: size?,
                 alignment: row.column(&["alignment", "align"])?,
                 offset: row.column(&["offset"])?,
@@ -83,6 +84,12 @@ impl Columns {
             })
         };
         (Self::NEEDED.iter().filter(present).count() >= 3).then(read)
+    }
+
+    /// The moment after a time that starts at `lower`. A backward time stays backward.
+    fn parse_upper(&self, lower: i64, text: &[u8]) -> Option<i64> {
+        let written = parse_moment(text)?;
+        written.checked_add((self.is_inclusive && written >= lower).into())
     }
 }
 
@@ -102,16 +109,20 @@ pub(super) fn read(
 ) -> Result<Trace, ReadError> {
     let mut reader = Reader {
         rows: Rows::new(input, delimiter),
+        delimiter,
         columns,
         builder: Builder::new(Format::Problem),
         buffers: Vec::new(),
+        gaps: 0,
         lines: HashMap::new(),
     };
     while reader.rows.advance()? {
         let line = reader.rows.line();
         if line > limits::PROBLEM_LINES {
             return Err(ReadError::over_limit(limits::PROBLEM_LINES, "lines"));
-        } else if line < header_line {
+        }
+        reader.check_quotes().map_err(|error| error.on_line(line))?;
+        if line < header_line {
             (reader.builder).skip(line as u32, "skipped lines above the header");
         } else if line > header_line {
             reader.take_row().map_err(|error| error.on_line(line))?;
@@ -132,14 +143,33 @@ pub(super) fn read(
 
 struct Reader<R> {
     rows: Rows<R>,
+    delimiter: u8,
     columns: Columns,
     builder: Builder,
     buffers: Vec<PlanRow>,
+    /// How many they have in all.
+    gaps: usize,
     /// Each id's line.
     lines: HashMap<Arc<str>, u32>,
 }
 
 impl<R: BufRead> Reader<R> {
+    /// A later row's quote may close a stray one. The figures of the rows between give that away.
+    fn check_quotes(&mut self) -> Result<(), ReadError> {
+        let Some(first) = self.rows.check_quotes(&mut self.builder)? else {
+            return Ok(());
+        };
+        let fields = (0..self.rows.len()).map(|index| self.rows.raw(index));
+        let cells = (fields.filter(|field| rows::spans_lines(field)))
+            .flat_map(|field| field.split(|byte| [self.delimiter, b'\r', b'\n'].contains(byte)));
+        let figures = cells.filter_map(|cell| parse_moment(cell.trim_ascii()));
+        if figures.count() >= ["lower", "upper", "size"].len() {
+            let cause = format!("a quote on line {first} is left open, and takes in other rows");
+            return Err(ReadError::new(cause));
+        }
+        Ok(())
+    }
+
     fn take_row(&mut self) -> Result<(), ReadError> {
         let line = self.rows.line() as u32;
         let row = match self.buffer(line) {
@@ -155,8 +185,9 @@ impl<R: BufRead> Reader<R> {
             let cause = format!("the id {id} is repeated: line {first} has it too");
             return Err(ReadError::new(cause));
         }
-        if self.rows.inner_lines() > 0 {
-            (self.builder).remark(line, "rows whose quotes span several lines");
+        self.gaps += row.gaps.len();
+        if self.gaps > limits::GAPS {
+            return Err(ReadError::over_limit(limits::GAPS, "gaps"));
         }
         if !self.rows.is_whole() {
             let what = "took a last line with no line end as whole, though it may be cut off";
@@ -175,10 +206,15 @@ impl<R: BufRead> Reader<R> {
         let id = String::from_utf8_lossy(unguarded(rows.field(columns.id)));
         if id.is_empty() {
             return Err(ReadError::new("the id is empty"));
+        } else if is_garbled(&id) {
+            let id = quote(id.as_bytes());
+            let cause = format!("the id {id} is not UTF-8 text: save the file as UTF-8");
+            return Err(ReadError::new(cause));
         }
-        let end = |text: &[u8]| parse_moment(text)?.checked_add(columns.inclusive);
         let lower = rows.parse(columns.lower, "lower", MOMENT, parse_moment)?;
-        let upper = rows.parse(columns.upper, "upper", MOMENT, end)?;
+        let upper = rows.parse(columns.upper, "upper", MOMENT, |text| {
+            columns.parse_upper(lower, text)
+        })?;
         if upper < lower {
             return Err(ReadError::new(format!(
                 "buffer {}: its lifetime ends before it starts",
@@ -192,7 +228,7 @@ impl<R: BufRead> Reader<R> {
         };
         let gaps = given(columns.gaps).map(|index| {
             let expected = "a list such as 7-8 9-10@1:17";
-            rows.parse(index, "gaps", expected, |text| parse_gaps(text, end))
+            rows.parse(index, "gaps", expected, |text| parse_gaps(text, columns))
         });
         let banks = given(columns.banks)
             .map(|index| rows.parse(index, "banks", "a list of 0 to 31, as in 0 2", parse_banks));
@@ -282,12 +318,13 @@ fn split(text: &[u8], mark: u8) -> Option<(&[u8], &[u8])> {
 
 type Gaps = Box<[(Range<i64>, Range<u64>)]>;
 
-fn parse_gaps(text: &[u8], end: impl Fn(&[u8]) -> Option<i64>) -> Option<Gaps> {
+fn parse_gaps(text: &[u8], columns: &Columns) -> Option<Gaps> {
     let gap = |word| {
         let (time, window) = split(word, b'@').unwrap_or((word, b"0:0"));
         let ((lower, upper), (first, after)) = (split(time, b'-')?, split(window, b':')?);
         let window = parse_bytes(first)?..parse_bytes(after)?;
-        Some((parse_moment(lower)?..end(upper)?, window))
+        let lower = parse_moment(lower)?;
+        Some((lower..columns.parse_upper(lower, upper)?, window))
     };
     let mut gaps: Gaps = words(text).map(gap).collect::<Option<_>>()?;
     gaps.sort_by_key(|(time, _)| (time.start, time.end));

@@ -7,6 +7,7 @@ use super::{
     Format, IncidentKind, Labels, ReadError, Trace,
     builder::{Builder, Origin},
     error::quote,
+    input::is_garbled,
     limits,
     rows::{self, Rows},
 };
@@ -113,16 +114,7 @@ impl<R: BufRead> Log<R> {
             return Err(ReadError::over_limit(limits::EVENTS, "lines"));
         }
         let line = self.rows.line() as u32;
-        // A stray quote would swallow the rows after it.
-        if let inner @ 1.. = self.rows.inner_lines() {
-            let first = line.saturating_sub(inner as u32);
-            if !self.rows.is_whole() {
-                let cause = format!("a quote on line {first} is never closed");
-                return Err(ReadError::new(cause));
-            }
-            self.builder
-                .remark(first, "rows whose quotes span several lines");
-        }
+        self.rows.check_quotes(&mut self.builder)?;
         if self.rows.line() < self.columns.header_line {
             self.builder.skip(line, "skipped lines above the header");
         } else if self.rows.line() == self.columns.header_line {
@@ -198,6 +190,10 @@ impl<R: BufRead> Log<R> {
                 .tag(unguarded(self.rows.raw(index))),
             None => Labels::NONE,
         };
+        if is_garbled(&self.builder.trace.labels[label].tag) {
+            let what = "tags that are not UTF-8 text, which may be taken for one another";
+            self.builder.remark(line, what);
+        }
         let held = self.extra(columns.held);
         if let (Some(bytes), Row::Incident(_)) = (held, &row) {
             self.builder.hold(bytes);

@@ -1,29 +1,30 @@
 //! CSV rows of bounded size, each with its true line number.
 
-use super::{ReadError, error::quote, limits};
+use super::{ReadError, builder::Builder, error::quote, limits};
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
-use std::io::BufRead;
+use std::io::{BufRead, Chain};
 
 pub(super) struct Rows<R> {
-    input: R,
+    /// The file and one more line end, which ends its last row unless a quote is open.
+    input: Chain<R, &'static [u8]>,
     parser: Reader,
     text: Vec<u8>,
     ends: Vec<usize>,
     len: usize,
     line: u64,
-    ended: bool,
+    is_in_quotes: bool,
 }
 
 impl<R: BufRead> Rows<R> {
     pub fn new(input: R, delimiter: u8) -> Self {
         Self {
-            input,
+            input: input.chain(b"\n"),
             parser: ReaderBuilder::new().delimiter(delimiter).build(),
             text: vec![0; limits::ROW_BYTES],
             ends: vec![0; limits::COLUMNS],
             len: 0,
             line: 0,
-            ended: true,
+            is_in_quotes: false,
         }
     }
 
@@ -53,9 +54,11 @@ impl<R: BufRead> Rows<R> {
                 }
                 ReadRecordResult::Record => {
                     // The parser counts line feeds, so with bare CRs only rows can be counted.
-                    let line = self.parser.line() - u64::from(last_byte == Some(b'\n'));
+                    let line = self.parser.line() - u64::from(last_byte != Some(b'\r'));
                     self.line = line.max(self.line + 1);
-                    self.ended = last_byte.is_some();
+                    self.is_in_quotes = last_byte.is_none();
+                    // The added line end is no part of the field.
+                    self.ends[fields - 1] -= usize::from(self.is_in_quotes);
                     self.len = fields;
                     if !self.text[..written].trim_ascii().is_empty() {
                         return Ok(true);
@@ -78,13 +81,24 @@ impl<R: BufRead> Rows<R> {
 
     /// Whether a line end follows the row, so that it can't have been cut off.
     pub fn is_whole(&self) -> bool {
-        self.ended
+        !self.input.get_ref().1.is_empty()
     }
 
-    /// How many line ends are inside the row's quotes.
-    pub fn inner_lines(&self) -> usize {
+    /// A stray quote swallows the rows after it, so this refuses one that is never closed, and
+    /// remarks on any that spans lines. If one does, it gives the row's first line.
+    pub fn check_quotes(&self, builder: &mut Builder) -> Result<Option<u64>, ReadError> {
         let text = &self.text[..self.ends[self.len - 1]];
-        text.iter().filter(|&&byte| byte == b'\n').count()
+        if !spans_lines(text) {
+            return Ok(None);
+        }
+        let line_feeds = text.iter().filter(|&&byte| byte == b'\n').count();
+        let first = self.line.saturating_sub(line_feeds as u64);
+        if self.is_in_quotes {
+            let cause = format!("a quote on line {first} is never closed");
+            return Err(ReadError::new(cause));
+        }
+        builder.remark(first as u32, "rows whose quotes span several lines");
+        Ok(Some(first))
     }
 
     pub fn len(&self) -> usize {
@@ -149,6 +163,10 @@ impl<R: BufRead> Rows<R> {
         parse(field)
             .ok_or_else(|| ReadError::new(format!("{name} {} is not {expected}", quote(field))))
     }
+}
+
+pub(super) fn spans_lines(text: &[u8]) -> bool {
+    text.iter().any(|byte| b"\r\n".contains(byte))
 }
 
 /// The first row that `read` takes for a header, with its delimiter; or else what was wrong with

@@ -140,6 +140,12 @@ fn a_stray_quote_swallows_no_rows_in_silence() {
 }
 
 #[test]
+fn a_tag_that_is_not_utf8_is_pointed_out() {
+    let trace = read(b"Action,Pointer,Size,Stream,Tag\nallocate,1,5,0,caf\xE9\n").unwrap();
+    assert!(trace.notes[0].contains("not UTF-8"));
+}
+
+#[test]
 fn bad_rows_are_named_by_line_and_cause() {
     for ending in ["\n", "\r\n", "\r"] {
         for (row, cause) in [
