@@ -5,6 +5,8 @@ use std::sync::Arc;
 /// C++ names run to thousands of bytes.
 const MAX_NAME_BYTES: usize = 160;
 const MAX_PATH_BYTES: usize = 1024;
+/// The script that pip or conda writes to start a package's command is no longer than this.
+const LAUNCHER_LINES: u64 = 12;
 
 /// How much a frame tells the user, least first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,9 +38,14 @@ impl Frame {
         let path = String::from_utf8_lossy(&path[path.len().saturating_sub(MAX_PATH_BYTES)..]);
         let parts: Vec<&str> = path.split(['/', '\\']).collect();
         let file = parts[parts.len().saturating_sub(2)..].join("/");
-        let interest = match path.ends_with(".py") || path.starts_with('<') {
-            true => python_interest(&parts),
-            false => native_interest(&name),
+        let interest = if path.ends_with(".py") || path.starts_with('<') {
+            python_interest(&parts)
+        } else if !is_script(&name, parts[parts.len() - 1], line) {
+            native_interest(&name)
+        } else if name == "<module>" && line <= LAUNCHER_LINES {
+            Interest::Library
+        } else {
+            python_interest(&parts)
         };
         // A C++ name's parameters say nothing about who allocated.
         let name = name.replace("(anonymous namespace)::", "");
@@ -89,6 +96,31 @@ pub(super) fn via<'a>(frames: impl Iterator<Item = &'a Frame>) -> Arc<str> {
     }
 }
 
+/// Whether a frame is Python's though its file is no `.py`. C++'s own headers have no extension
+/// either, but their functions have scopes or parameters, and a program's frames have no lines.
+fn is_script(name: &str, file: &str, line: u64) -> bool {
+    let extension = file.rsplit_once('.').map(|it| it.1);
+    matches!(extension, None | Some("pyw" | "ipynb"))
+        && !matches!(file, "" | "??")
+        && line > 0
+        && !name.contains([':', '('])
+}
+
+/// Whether a path is in Python's own library: `lib/python3.12`, or on Windows the `Lib` of an
+/// installation or an environment.
+fn is_standard(path: &[&str]) -> bool {
+    let is_installation = |folder: &str| {
+        let folder = folder.to_ascii_lowercase();
+        folder.starts_with("python") || folder.contains("conda") || folder.contains("forge")
+    };
+    (1..path.len()).any(|end| match path[..end] {
+        [.., "lib" | "lib64", version] => version.starts_with("python3"),
+        [.., "envs", _, "Lib" | "lib"] if path[0].ends_with(':') => true,
+        [.., folder, "Lib" | "lib"] => path[0].ends_with(':') && is_installation(folder),
+        _ => false,
+    })
+}
+
 fn python_interest(path: &[&str]) -> Interest {
     // The profiler cuts a path down to what is imported, so then only names tell whose it is.
     const LIBRARIES: &str = "accelerate datasets deepspeed diffusers einops flash_attn lightning \
@@ -101,17 +133,14 @@ fn python_interest(path: &[&str]) -> Interest {
         pair[0] == "torch" && (pair[1].starts_with('_') || is_among(TORCH_PARTS, pair[1]))
     };
     let packages = |part: &&str| ["site-packages", "dist-packages"].contains(part);
-    let is_standard = |pair: &[&str]| {
-        pair[0] == "Lib" || pair[0].starts_with("lib") && pair[1].starts_with("python3")
-    };
     let installed = path.iter().rposition(packages);
     let package = path.get(installed.map_or(0, |at| at + 1)).unwrap_or(&"");
     match path {
         _ if is_among("torch torch_npu", package) => Interest::Torch,
         _ if installed.is_some() || is_among(LIBRARIES, package) => Interest::Library,
         _ if path.windows(2).any(is_torch_source) => Interest::Torch,
-        _ if path[0].starts_with("<frozen") || path.windows(2).any(is_standard) => Interest::Python,
-        [file] if is_among(STANDARD, file) => Interest::Python,
+        _ if path[0].starts_with("<frozen") || is_standard(path) => Interest::Python,
+        [file] | [.., "Lib", file] if is_among(STANDARD, file) => Interest::Python,
         [typed] if typed.starts_with("<ipython") || *typed == "<stdin>" => Interest::Own,
         _ if path[0].starts_with('<')
             || path.iter().any(|part| part.starts_with("torchinductor_")) =>

@@ -118,6 +118,9 @@ fn the_users_code_is_told_from_libraries_by_its_path() {
         "/envs/torch/lib/python3.11/site-packages/timm/layers.py",
         "/envs/torch/lib/python3.11/copy.py",
         "C:\\Python\\Lib\\site-packages\\torch\\nn\\linear.py",
+        "C:\\Program Files\\Python312\\Lib\\json\\decoder.py",
+        "D:\\miniconda3\\envs\\work\\Lib\\pickle.py",
+        "D:\\tools\\Lib\\contextlib.py",
         "/src/pytorch/torch/_tensor.py",
         "/tmp/torchinductor_me/ab/cab.py",
         "transformers/trainer.py",
@@ -125,6 +128,28 @@ fn the_users_code_is_told_from_libraries_by_its_path() {
         let stack = [(library, "inner"), ("/home/torch/train.py", "main")];
         assert_eq!(named(&stack), "main (torch/train.py:7)", "{library}");
     }
+    let torch = ("/env/site-packages/torch/nn/linear.py", "forward");
+    for own in [
+        "/home/u/bin/train",
+        "./train",
+        "/home/u/Lib/train.py",
+        "C:\\Users\\u\\Lib\\train.py",
+        "/home/u/library/python3_course/train.py",
+    ] {
+        assert!(named(&[torch, (own, "main")]).starts_with("main"), "{own}");
+    }
+    for native in [
+        ("/usr/include/c++/13/functional", "std::invoke"),
+        ("??", "main"),
+    ] {
+        assert!(named(&[torch, native]).starts_with("forward"));
+    }
+    let launched = [
+        torch,
+        ("/env/site-packages/vllm/engine.py", "step"),
+        ("/env/bin/vllm", "<module>"),
+    ];
+    assert_eq!(named(&launched), "step (vllm/engine.py:7)");
     let profiled = [
         ("none", "<built-in function ones>"),
         ("none", "run.py(3): main"),
