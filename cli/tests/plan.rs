@@ -120,6 +120,28 @@ fn every_column_is_obeyed_and_a_plan_reads_back_as_itself() {
 }
 
 #[test]
+fn a_plan_keeps_the_alignment_that_an_option_gave() {
+    let folder = Folder::with(CHAIN);
+    folder.run("plan problem.csv --align 64 -o plan.csv", 0);
+    folder.run("plan plan.csv -o plan.h", 0);
+    assert!(folder.read("plan.h").contains("PLAN_BANK0_ALIGN 64\n"));
+}
+
+#[test]
+fn a_very_long_id_is_cut_short_for_people() {
+    let folder = Folder::with(CHAIN.replace("mid", &"x".repeat(70_000)));
+    folder.write("other.csv", CHAIN);
+    for (args, status) in [
+        ("plan problem.csv --capacity 10", 1),
+        ("diff other.csv problem.csv", 0),
+        ("report problem.csv other.csv", 0),
+    ] {
+        let (out, _) = folder.run(args, status);
+        assert!(out.contains("x…") && out.len() < 5000, "{args}");
+    }
+}
+
+#[test]
 fn a_bad_row_is_named() {
     for (rows, words) in [
         ("b,5,4,8,,", ":3: buffer \"b\": its lifetime ends before"),
@@ -217,7 +239,8 @@ fn a_trace_is_planned_and_says_what_it_assumes_of_streams() {
         "plan problem.csv -o plan.csv -o plan.h -o plan.rs -o plan.svg",
         0,
     );
-    let rows = "id,lower,upper,size,offset\n0,0,2,1000,0\n1,1,4,10,1024\n2,3,4,1024,0\n";
+    let rows = "id,lower,upper,size,offset,alignment\n\
+                0,0,2,1000,0,256\n1,1,4,10,1024,256\n2,3,4,1024,0,256\n";
     assert_eq!(folder.read("plan.csv"), rows);
     let files = ["plan.h", "plan.rs", "plan.svg"].map(|name| folder.read(name));
     for output in files.iter().chain([&out, &err]) {

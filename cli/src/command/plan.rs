@@ -226,7 +226,8 @@ fn table(
             }
             let indices = in_the_way(problem, misfit);
             for &index in indices.iter().take(NAMED[0]) {
-                let (id, buffer) = (text::printable(&problem.id(index)), problem.buffers[index]);
+                let id = text::printable(&text::shortened(&problem.id(index)));
+                let buffer = problem.buffers[index];
                 let (size, lower, upper) = (text::bytes(buffer.size), buffer.lower, buffer.upper);
                 add(
                     "in the way",

@@ -79,7 +79,7 @@ impl<'a> Problem<'a> {
             };
             (
                 self.trace.place(line),
-                format!("buffer {:?}", self.id(index)),
+                format!("buffer {:?}", text::shortened(&self.id(index))),
             )
         };
         match error {

@@ -10,7 +10,8 @@ use stowmem::core::plan::{Gap, Plan, request};
 /// minimalloc's columns, and after them those that it takes to check the plan.
 pub fn csv(problem: &Problem<'_>, plan: &Plan, out: &mut impl Write) -> io::Result<()> {
     let rows = &problem.trace.problem;
-    let has_alignments = rows.iter().any(|row| row.alignment.is_some());
+    let has_alignments = rows.iter().any(|row| row.alignment.is_some())
+        || plan.slots.iter().any(|slot| slot.align > 1);
     let has_gaps = rows.iter().any(|row| !row.gaps.is_empty());
     let has_banks = plan.slots.iter().any(|slot| slot.bank > 0);
     let extras = [
