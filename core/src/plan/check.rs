@@ -58,7 +58,9 @@ fn check_slot(buffer: &Buffer<'_>, slot: &Slot, capacities: &[u64]) -> Result<()
     let moved = buffer.offset.is_some_and(|fixed| fixed != slot.offset);
     match slot.offset.checked_rem(buffer.align) {
         None => Err(Fault::ZeroAlignment),
-        _ if moved || slot.size != buffer.size => Err(Fault::WrongSlot),
+        _ if moved || (slot.size, slot.align) != (buffer.size, buffer.align) => {
+            Err(Fault::WrongSlot)
+        }
         Some(1..) => Err(Fault::MisalignedOffset),
         Some(0) => match (end, capacity) {
             (Some(end), Some(&capacity)) if end <= capacity => Ok(()),

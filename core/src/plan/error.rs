@@ -42,7 +42,7 @@ pub enum Fault {
     NoBank,
     /// With it, the sizes, their padding and the highest fixed offset pass 2⁶³ over the number of banks.
     Overflow,
-    /// Its slot differs from it in size or fixed offset.
+    /// Its slot differs from it in size, alignment or fixed offset.
     WrongSlot,
     /// Its slot is not inside a bank that it is allowed in.
     OutsideItsBanks,
@@ -137,7 +137,7 @@ impl fmt::Display for Fault {
             Self::MisplacedWindow => "a gap's window is backward, or reaches past its size",
             Self::NoBank => "it is allowed in none of the banks",
             Self::Overflow => "with it, sizes and offsets overflow the limit of 2^63 bytes in all",
-            Self::WrongSlot => "its slot has another size, or not its fixed offset",
+            Self::WrongSlot => "its slot has another size or alignment, or not its fixed offset",
             Self::OutsideItsBanks => "its slot is not inside a bank that it is allowed in",
         })
     }

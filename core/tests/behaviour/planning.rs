@@ -230,6 +230,21 @@ fn a_malformed_buffer_is_named_by_every_planner() {
 }
 
 #[test]
+fn the_checker_refuses_a_slot_that_an_arena_would_misalign() {
+    let buffers = [Buffer::new(8, 0..1).align(64)];
+    for align in [0, 1, 96] {
+        let error = check(&buffers, UNBOUNDED, &[Slot::new(0, 0, 8, align)]).unwrap_err();
+        assert!(matches!(
+            error,
+            PlanError::Invalid {
+                fault: Fault::WrongSlot,
+                ..
+            }
+        ));
+    }
+}
+
+#[test]
 fn nothing_and_empty_lifetimes_are_planned() {
     assert!(checked(Planner::new(), &[], &[0]).summary.proved_best);
     let buffers = [
