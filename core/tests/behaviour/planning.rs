@@ -88,9 +88,12 @@ fn many_hard_parts_under_one_long_lived_buffer_are_solved_apart() {
 fn a_large_problem_has_a_close_plan_before_any_step() {
     let mut rng = fastrand::Rng::with_seed(1);
     let buffer = |at| Buffer::new(rng.u64(1..1 << 20), at..at + rng.i64(1..8000));
-    let buffers: Vec<_> = (0..20_000).map(buffer).collect();
-    let summary = checked(Planner::new().steps(0), &buffers, UNBOUNDED).summary;
-    assert!(summary.arena_bytes < summary.lower_bound / 10 * 11);
+    let mut buffers: Vec<_> = (0..20_000).map(buffer).collect();
+    buffers[0].offset = Some(0);
+    for capacities in [UNBOUNDED, &[1 << 24, u64::MAX]] {
+        let summary = checked(Planner::new().steps(0), &buffers, capacities).summary;
+        assert!(summary.arena_bytes < summary.lower_bound / 10 * 11);
+    }
 }
 
 #[test]
@@ -168,6 +171,33 @@ fn banks_are_filled_by_use_before_any_step() {
     let plan = checked(Planner::new().steps(0), &buffers, &[64, 1 << 30]);
     let banks: Vec<_> = plan.slots.iter().map(|slot| slot.bank).collect();
     assert_eq!(banks, [1, 0].repeat(1000));
+}
+
+#[test]
+fn banks_with_fixed_offsets_have_a_plan_before_any_step() {
+    let free = Buffer::new(100, 0..2);
+    for pair in [
+        [free.at(0), free],
+        [free.at(0), free.at(0)],
+        [free.at(900).banks(0b10), free],
+        [free.at(900).banks(0b01), free.banks(0b01)],
+    ] {
+        for copies in [1, 1000] {
+            let later = |copy: i64| {
+                pair.map(|mut it| {
+                    (it.lower, it.upper) = (2 * copy, 2 * copy + 2);
+                    it
+                })
+            };
+            let buffers: Vec<_> = (0..copies).flat_map(later).collect();
+            let plan = checked(Planner::new().steps(0), &buffers, &[1000, 1000]);
+            let stopping = Planner::new().banks(&[1000, 1000]);
+            assert_eq!(
+                stopping.plan_watched(&buffers, |_| ControlFlow::Break(())),
+                Ok(plan)
+            );
+        }
+    }
 }
 
 #[test]

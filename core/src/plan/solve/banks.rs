@@ -10,14 +10,18 @@ use super::{
 };
 use crate::plan::{Buffer, Slot, Summary, greedy::demotion};
 use alloc::vec::Vec;
+use core::ops::ControlFlow;
 
 /// The most steps that go into emptying one bank into the one before it.
 const EMPTYING_STEPS: u64 = 1 << 30;
+/// The steps of a first fit that is made whatever the effort: in all, and for each buffer.
+const LAST_RESORT_STEPS: (u64, u64) = (1 << 28, 4096);
 
 /// Lets the most used buffers choose first, and keeps the order of ties that serves them best.
 ///
 /// A skyline pass keeps to that order only roughly, but its time is bounded. It is made whatever
-/// the effort, and stands if no first fit ends.
+/// the effort, and stands if no first fit ends. Fixed buffers, or those with a single bank, can
+/// defeat it though there is room, so then one first fit has steps of its own.
 pub(super) fn fill_by_use(problem: &Problem<'_>, effort: &mut Effort<'_>) -> Option<Vec<Slot>> {
     let sorting_steps = 2 * Order::STEPS * problem.buffers.len();
     let by_use = |ties: Order| {
@@ -35,7 +39,8 @@ pub(super) fn fill_by_use(problem: &Problem<'_>, effort: &mut Effort<'_>) -> Opt
     let rough = rough.filter(|addresses| problem.height(addresses) <= problem.ceiling);
     let rough = rough.map(|addresses| found(addresses, effort));
     let steps = steps.saturating_add(skyline::least_steps(problem.buffers.len()));
-    if effort.spend(steps.saturating_add(sorting_steps)).is_err() {
+    let paid = effort.spend(steps.saturating_add(sorting_steps));
+    if paid.is_err() && rough.is_some() {
         return rough;
     }
 
@@ -50,7 +55,15 @@ pub(super) fn fill_by_use(problem: &Problem<'_>, effort: &mut Effort<'_>) -> Opt
         (demotion(problem.buffers, slots), arena_bytes)
     };
     let orders = [Order::Size, Order::Area, Order::Length, Order::Breadth];
-    (orders.into_iter().filter_map(fill).min_by_key(cost)).or(rough)
+    let best = (orders.into_iter().filter_map(fill).min_by_key(cost)).or(rough);
+    if best.is_some() || !effort.is_over {
+        return best;
+    }
+    let steps = LAST_RESORT_STEPS.0 + LAST_RESORT_STEPS.1 * problem.buffers.len() as u64;
+    let mut unwatched = |_: &_| ControlFlow::Continue(());
+    let own_effort = &mut Effort::new(Some(steps), &mut unwatched);
+    let addresses = first_fit.run(&by_use(Order::Size), problem.ceiling, own_effort);
+    Some(problem.slots(&addresses.ok()??))
 }
 
 /// A plan that fits, to be improved with no buffer moving to a later bank.

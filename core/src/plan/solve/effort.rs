@@ -28,7 +28,8 @@ pub(super) struct Effort<'w> {
     /// The user's limit, if any was given.
     allowed: Option<u64>,
     next_call: u64,
-    is_over: bool,
+    /// Whether the user allows no more.
+    pub is_over: bool,
     watcher: &'w mut dyn FnMut(&Status) -> ControlFlow<()>,
 }
 

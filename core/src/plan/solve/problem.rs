@@ -190,9 +190,14 @@ impl<'a> Problem<'a> {
 
     /// Two buffers that can each be in only one place, and are in each other's way.
     pub fn fixed_clash(&self) -> Option<PlanError> {
+        self.clash(|id| self.buffer(id).only_place(self.banks.len()))
+    }
+
+    /// Two buffers that are in each other's way, of those that `place` gives a bank and an offset.
+    pub fn clash(&self, place: impl Fn(u32) -> Option<(usize, u64)>) -> Option<PlanError> {
         let mut pieces = Vec::new();
         for id in self.ids() {
-            if let Some((bank, offset)) = self.buffer(id).only_place(self.banks.len()) {
+            if let Some((bank, offset)) = place(id) {
                 let placed = |it: &Piece| (it.span, bank, offset + it.start, offset + it.end, id);
                 pieces.extend(self.pieces(id).iter().map(placed));
             }

@@ -18,7 +18,7 @@ pub(super) fn least_steps(count: usize) -> usize {
 }
 
 /// Gives each buffer's address, or `None` if one has no room, and the steps of its look-ups.
-/// `order` starts with the fixed buffers, which must not clash.
+/// `order` starts with the fixed buffers, which each go in the first bank that they can.
 pub(super) fn pack(problem: &Problem<'_>, order: &[u32]) -> (Option<Vec<u64>>, usize) {
     let mut waiting = Waiting::new(problem, order);
     let addresses = place_all(problem, &mut waiting);
@@ -28,14 +28,14 @@ pub(super) fn pack(problem: &Problem<'_>, order: &[u32]) -> (Option<Vec<u64>>, u
 fn place_all(problem: &Problem<'_>, waiting: &mut Waiting) -> Option<Vec<u64>> {
     let lowest = problem.ids().map(|id| problem.lowest(id, 0));
     let mut addresses: Vec<u64> = lowest.collect::<Option<_>>()?;
-    let mut ground = 0;
-    for id in problem
-        .ids()
-        .filter(|&id| problem.buffer(id).offset.is_some())
-    {
-        problem.buffer(id).only_place(problem.bank_count())?;
-        ground = ground.max(addresses[id as usize] + problem.buffer(id).size);
+    let fixed = |id: u32| problem.buffer(id).offset.map(|_| addresses[id as usize]);
+    if problem.bank_count() > 1 && problem.clash(|id| Some((0, fixed(id)?))).is_some() {
+        return None;
     }
+    let ends = problem
+        .ids()
+        .filter_map(|id| Some(fixed(id)? + problem.buffer(id).size));
+    let ground = ends.max().unwrap_or(0);
     let mut skyline = Skyline::new(problem.moments.len() as u32, ground);
     while let Some((span, height)) = skyline.take_lowest() {
         let Some(id) = waiting.take_first_within(span) else {
