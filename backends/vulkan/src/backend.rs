@@ -146,10 +146,14 @@ impl Vulkan {
     /// A timeline semaphore and the value that it has once the stream's work so far has ended, for
     /// a submission of your own to wait for. The semaphore lives as long as the stream.
     ///
+    /// While a host task holds the stream back, this blocks until that work has ended: on a queue,
+    /// your wait would keep the rest of it from ever running.
+    ///
     /// # Errors
     /// The driver's.
     pub fn signal(&self, stream: RawStream) -> Result<(vk::Semaphore, u64), Error> {
         let end = self.device.scheduler.stream(stream)?.push(Work::Nothing)?;
+        end.wait_if_held_back()?;
         Ok((end.timeline.semaphore, end.value))
     }
 

@@ -2,14 +2,15 @@
 //!
 //! C1. Once the device is lost, all that would give it work or memory fails as ruin.
 //! C2. A queue is used only under `queue_lock`.
-//! C3. After ruin every wait fails at once, though earlier work may still run. So memory and
-//!     buffers then wait for the queues before they go.
+//! C3. After ruin a wait fails, though earlier work may still run. So memory and buffers then
+//!     wait for the queues and the host's tasks before they go.
+//! C4. A host task runs under a share of `tasks`, and starts only if it sees no ruin there.
 
 use crate::lock;
 use ash::prelude::VkResult;
 use ash::vk;
 use std::ffi::CStr;
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, RwLock, TryLockError};
 use stowmem_core::{BackendError, BackendErrorKind, Error};
 
 /// An instance, a device and its queues: those that [`Vulkan::handles`](crate::Vulkan::handles)
@@ -69,6 +70,7 @@ pub(crate) struct Context {
     pub largest_buffer: u64,
     has_budget: bool,
     queue_lock: Mutex<()>,
+    tasks: RwLock<()>,
     ruin: OnceLock<Error>,
     /// Keeps the handles alive.
     _owner: Box<dyn Send + Sync>,
@@ -106,6 +108,7 @@ impl Context {
             largest_buffer,
             has_budget: has(ash::ext::memory_budget::NAME),
             queue_lock: Mutex::default(),
+            tasks: RwLock::default(),
             ruin: OnceLock::new(),
             handles,
             _owner: owner,
@@ -134,6 +137,16 @@ impl Context {
         *self.ruin.get_or_init(|| error)
     }
 
+    /// C4.
+    pub fn run_task(&self, task: impl FnOnce()) -> Result<(), Error> {
+        let _running = self.tasks.read();
+        self.refuse_if_ruined().map(|()| task())
+    }
+
+    pub fn is_running_tasks(&self) -> bool {
+        matches!(self.tasks.try_write(), Err(TryLockError::WouldBlock))
+    }
+
     /// Blocks until the queues run nothing. This returns even on a lost device.
     pub fn drain_queues(&self) {
         let _queues = self.lock_queues();
@@ -146,6 +159,7 @@ impl Context {
     /// C3.
     pub fn drain_if_ruined(&self) {
         if self.ruin.get().is_some() {
+            drop(self.tasks.write());
             self.drain_queues();
         }
     }

@@ -76,7 +76,7 @@ impl Memory {
         unheld.min(self.allocator.room(self.memory_type))
     }
 
-    fn largest_region(&self) -> u64 {
+    pub fn largest_region(&self) -> u64 {
         let context = &self.allocator.context;
         (context.largest_allocation.min(context.largest_buffer)).min(LARGEST_SPAN)
     }

@@ -46,20 +46,26 @@ impl SparsePages {
         }
         let probe = || allocator.create_buffer(USUAL_PAGE, SPARSE);
         let probe = context.handles.has_sparse_buffers.then(probe).transpose()?;
+        let largest_page = (memory.capacity_bytes.min(memory.largest_region()))
+            .min(context.limits.sparse_address_space_size / SPREAD);
         let needs = (probe.map(|buffer| buffer.requirements()))
+            .filter(|needs| needs.alignment <= largest_page)
             .filter(|needs| needs.memory_type_bits >> memory.memory_type & 1 == 1);
         let Some(needs) = needs else {
             return match settings.pages {
-                Some(_) => Err(Error::Unsupported("sparse buffers on this device")),
+                Some(_) => Err(Error::Unsupported(
+                    "sparse buffers on this device, at this capacity",
+                )),
                 None => Ok(None),
             };
         };
         // Even in chunks of one page, the memory runs out before the allocations do.
         let share = memory.capacity_bytes / u64::from(allocator.max_allocations.max(1));
+        let wanted = share.max(needs.alignment).max(USUAL_PAGE);
         Ok(Some(Self {
             memory: memory.clone(),
             binds: binds.clone(),
-            page_bytes: (share.max(needs.alignment).max(USUAL_PAGE)).next_power_of_two(),
+            page_bytes: wanted.next_power_of_two().min(1 << largest_page.ilog2()),
             chunks: Mutex::default(),
             reserved_bytes: Mutex::default(),
         }))

@@ -51,7 +51,7 @@ impl Step {
     fn issue(&self) -> Result<(), Error> {
         match &self.work {
             &Work::Task(task, data) => self.run(task, data)?,
-            Work::Wait(point) if !point.is_issued() => point.wait().and_then(|()| self.submit())?,
+            Work::Wait(point) => point.wait_if_held_back().and_then(|()| self.submit())?,
             _ => self.submit()?,
         }
         self.after.timeline.note_issued(self.after.value + 1);
@@ -66,11 +66,10 @@ impl Step {
         let signal = vk::SemaphoreSignalInfo::default()
             .semaphore(*semaphore)
             .value(self.after.value + 1);
-        // SAFETY: the task was promised to be sound whenever it runs. No later value is pending (S1).
-        let signalled = unsafe {
-            task(data);
-            context.device().signal_semaphore(&signal)
-        };
+        // SAFETY: the task was promised to be sound whenever it runs.
+        context.run_task(|| unsafe { task(data) })?;
+        // SAFETY: no later value is pending (S1).
+        let signalled = unsafe { context.device().signal_semaphore(&signal) };
         context.check("vkSignalSemaphore", signalled)
     }
 

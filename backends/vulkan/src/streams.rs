@@ -2,6 +2,8 @@
 //!
 //! H1. A handle is never reused, so a dead one is an error.
 //! H2. An event is a point on a stream's timeline: recording one calls no driver.
+//! H3. Callers take ruin from a wait or a query to mean that nothing runs any more, and may free
+//!     what they lent to a task, of any backend's. So those report it only once no task runs.
 
 use crate::lock;
 use crate::stream::{Stream, Work};
@@ -63,6 +65,19 @@ impl Scheduler {
         self.binds.context.refuse_if_ruined()?;
         let table = lock(&self.table);
         table.events.get(&event.0).cloned().ok_or(NO_EVENT)
+    }
+
+    /// H3.
+    fn blocking(&self, wait: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+        wait().inspect_err(|_| self.binds.context.drain_if_ruined())
+    }
+
+    /// H3.
+    fn polling(&self, query: impl FnOnce() -> Result<bool, Error>) -> Result<bool, Error> {
+        match query() {
+            Err(error) if error.is_ruin() && self.binds.context.is_running_tasks() => Ok(false),
+            outcome => outcome,
+        }
     }
 
     fn reap_orphans(&self) {
@@ -127,16 +142,16 @@ unsafe impl Streams for Scheduler {
     }
 
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool, Error> {
-        self.stream(stream)?.tail().is_finished()
+        self.polling(|| self.stream(stream)?.tail().is_finished())
     }
 
     unsafe fn sync_stream(&self, stream: RawStream) -> Result<(), Error> {
-        self.stream(stream)?.tail().wait()
+        self.blocking(|| self.stream(stream)?.tail().wait())
     }
 
     fn sync_device(&self) -> Result<(), Error> {
         let tails = Vec::from_iter(lock(&self.table).all_streams().map(|it| it.tail()));
-        tails.iter().try_for_each(Point::wait)?;
+        self.blocking(|| tails.iter().try_for_each(Point::wait))?;
         self.reap_orphans();
         Ok(())
     }
@@ -161,11 +176,11 @@ unsafe impl Streams for Scheduler {
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool, Error> {
-        self.point(event)?.map_or(Ok(true), |it| it.is_finished())
+        self.polling(|| self.point(event)?.map_or(Ok(true), |it| it.is_finished()))
     }
 
     unsafe fn sync_event(&self, event: RawEvent) -> Result<(), Error> {
-        self.point(event)?.map_or(Ok(()), |it| it.wait())
+        self.blocking(|| self.point(event)?.map_or(Ok(()), |it| it.wait()))
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<(), Error> {

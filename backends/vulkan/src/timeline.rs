@@ -93,6 +93,15 @@ impl Point {
         Ok(self.is_known_finished() || self.value <= self.timeline.poll()?)
     }
 
+    /// Returns once a queue may be given a wait for it (S1).
+    pub fn wait_if_held_back(&self) -> Result<(), Error> {
+        if self.is_issued() {
+            Ok(())
+        } else {
+            self.wait()
+        }
+    }
+
     pub fn wait(&self) -> Result<(), Error> {
         let Timeline { context, .. } = &*self.timeline;
         let (semaphores, values) = ([self.timeline.semaphore], [self.value]);

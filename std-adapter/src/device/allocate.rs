@@ -41,7 +41,13 @@ impl Stream {
             .filter(|_| !buffer.is_empty())
         {
             self.refuse_blocking_fill(request.flags, &buffer.tracker)?;
-            self.fill(&mut buffer, byte)?;
+            // A note may ask for memory that can't be filled, such as an image's. That goes unpoisoned.
+            let is_optional = !request.flags.contains(Flags::ZEROED)
+                && request.block.noted().is_some_and(|note| note != 0);
+            match self.fill(&mut buffer, byte) {
+                Err(Error::Unsupported(_)) if is_optional => {}
+                outcome => outcome?,
+            }
         }
         Ok(buffer)
     }

@@ -116,6 +116,19 @@ fn a_submission_of_the_users_own_runs_between_a_streams_steps() {
 }
 
 #[test]
+fn no_value_is_given_to_wait_for_while_a_task_holds_its_signal_back() {
+    run(false, |vulkan| {
+        let stream = Device::new(vulkan.clone()).unwrap().new_stream().unwrap();
+        let slow = || std::thread::sleep(std::time::Duration::from_millis(100));
+        stream.run(slow).unwrap();
+        let (semaphore, value) = vulkan.signal(stream.raw()).unwrap();
+        // SAFETY: the semaphore lives as long as the stream.
+        let reached = unsafe { (vulkan.handles().device).get_semaphore_counter_value(semaphore) };
+        assert_eq!(reached, Ok(value));
+    });
+}
+
+#[test]
 fn threads_share_a_device_while_host_tasks_hold_their_streams_back() {
     run(true, |vulkan| {
         let device = Device::builder(vulkan).limit(32 * MIB).build().unwrap();

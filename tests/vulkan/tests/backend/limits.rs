@@ -4,7 +4,10 @@ use crate::contract::lacks;
 use crate::handles::bytes;
 use crate::pretend::{driver, on_pretended_device};
 use ash::vk;
-use stowmem::{Backend, Budget, Device, Error, KIB, MIB, Request};
+use std::sync::mpsc::channel;
+use std::time::Duration;
+use stowmem::host::Host;
+use stowmem::{Backend, Budget, Device, Error, KIB, MIB, RawStream, Request};
 use stowmem_vulkan::{Use, Vulkan};
 use stowmem_vulkan_tests::{on_device, run};
 
@@ -88,6 +91,54 @@ fn a_lost_device_is_ruin_and_drops_stay_quiet() {
             );
         });
     }
+}
+
+#[test]
+fn a_lost_device_frees_nothing_under_a_running_task() {
+    for is_foreign in [false, true] {
+        on_pretended_device(|rig| {
+            let vulkan = rig.join(Vulkan::builder());
+            let stream = Device::new(vulkan.clone()).unwrap().new_stream().unwrap();
+            let owner = match is_foreign {
+                true => Device::new(Host::new()),
+                false => Device::new(vulkan.for_use(Use::Upload)),
+            };
+            let mut lent = owner.unwrap().default_stream().alloc(4 * MIB).unwrap();
+            let (report, reports) = channel();
+            let task = move |[]: [&[u8]; 0], [bytes]: [&mut [u8]; 1]| {
+                report.send("started").unwrap();
+                std::thread::sleep(Duration::from_millis(200));
+                bytes.fill(1);
+                report.send("ended").unwrap();
+            };
+            stream
+                .run_with([], [lent.view_mut(..).unwrap()], task)
+                .unwrap();
+            assert_eq!(reports.recv(), Ok("started"));
+            driver(|it| it.failure = Some(vk::Result::ERROR_DEVICE_LOST));
+            assert!(vulkan.signal(RawStream::DEFAULT).unwrap_err().is_ruin());
+            drop(lent);
+            drop(stream);
+            assert_eq!(reports.try_recv(), Ok("ended"));
+        });
+    }
+}
+
+#[test]
+fn a_page_is_never_too_large_to_allocate() {
+    on_device(|rig| {
+        let pages = rig.handles.has_sparse_buffers;
+        for settings in [
+            Vulkan::builder().capacity(KIB),
+            Vulkan::builder().capacity(MIB).pages(pages),
+            Vulkan::builder().capacity(3 * MIB).max_allocations(1),
+            Vulkan::builder().max_allocations(4).pages(pages),
+        ] {
+            let device = Device::new(rig.join(settings)).unwrap();
+            let outcome = device.default_stream().alloc(KIB);
+            assert!(outcome.is_ok(), "{settings:?}: {outcome:?}");
+        }
+    });
 }
 
 #[test]

@@ -75,9 +75,10 @@ fn dedicated_memory_is_never_given_to_another() {
 
 #[test]
 fn a_resource_lies_in_one_memory_with_or_without_pages() {
-    for pages in [false, true] {
+    for (pages, poison) in [(false, false), (false, true), (true, false), (true, true)] {
         run(pages, |vulkan| {
-            let stream = Device::new(vulkan.clone()).unwrap().new_stream().unwrap();
+            let device = Device::builder(vulkan.clone()).poison(poison).build();
+            let stream = device.unwrap().new_stream().unwrap();
             let _image = bind_an_image(&vulkan, &stream);
             let device = &vulkan.handles().device;
             let info = vk::BufferCreateInfo::default()
