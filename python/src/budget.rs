@@ -4,7 +4,7 @@ use crate::arguments::{Size, bytes_of, limit_of, timeout_of};
 use crate::error::{Failure, Result};
 use crate::process::{Local, PerProcess};
 use crate::{lock, stats, wait::wait};
-use pyo3::{prelude::*, types::PyTuple};
+use pyo3::{prelude::*, types::PyString, types::PyTuple};
 use std::sync::{Arc, Mutex};
 
 /// A named limit on bytes, which threads and devices can share. `None` is no limit.
@@ -89,6 +89,14 @@ impl Budget {
             timeout => wait(py, self.get()?.reserve_async(size.0), timeout)?,
         };
         Ok(Reservation(Local::new(Mutex::new(Some(reservation)))))
+    }
+
+    fn __eq__(&self, other: &Self) -> Result<bool> {
+        Ok(self.get()? == other.get()?)
+    }
+
+    fn __hash__(&self, py: Python<'_>) -> PyResult<isize> {
+        PyString::new(py, &self.name()?).hash()
     }
 
     fn __repr__(&self) -> Result<String> {

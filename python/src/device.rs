@@ -3,13 +3,15 @@
 use crate::arguments::{Size, choose, limit_of};
 use crate::budget::Budget;
 use crate::error::{Failure, Result};
-use crate::process::{Maker, PerProcess};
+use crate::lock;
+use crate::process::{Local, Maker, PerProcess};
 use crate::stats::{self, Figures};
 use crate::stream::{Event, Stream};
 use crate::tagged::Slabs;
 use crate::wait::aside;
 use pyo3::prelude::*;
-use std::{fs::File, io::BufWriter, io::Write, path::PathBuf, sync::Arc};
+use std::sync::{Arc, Mutex};
+use std::{collections::BTreeMap, fs::File, io::BufWriter, io::Write, path::PathBuf};
 use stowmem::{Contents, EventKind, RawStream, cuda::Cuda, host::Host};
 
 /// What kind of memory a device has.
@@ -46,6 +48,11 @@ impl Place {
 #[derive(Clone)]
 pub struct Device {
     opened: Arc<PerProcess<(stowmem::Device, Slabs)>>,
+    /// The address of the first handle's `opened`, and whether this is its `host_memory`.
+    identity: (usize, bool),
+    /// The tags that may be asleep, each by the process that put it to sleep. It is locked only
+    /// under the GIL, and so never during a fork.
+    sleepers: Arc<Mutex<BTreeMap<String, Local<()>>>>,
     pub place: Place,
     /// Whether it fills new memory, which it can't for a request that may never block.
     pub poisons: bool,
@@ -64,6 +71,8 @@ impl Device {
         };
         let opened = Arc::new(PerProcess::new(open)?);
         Ok(Self {
+            identity: (Arc::as_ptr(&opened).addr(), false),
+            sleepers: Arc::default(),
             opened,
             place,
             poisons,
@@ -76,6 +85,11 @@ impl Device {
 
     pub fn slabs(&self) -> Result<&Slabs> {
         Ok(&self.opened.get()?.1)
+    }
+
+    /// What a parent put to sleep is in its tiers, which a child can't read.
+    fn refuse_parents_sleeper(&self, tag: &str) -> Result<()> {
+        (lock(&self.sleepers).get(tag)).map_or(Ok(()), |sleeper| sleeper.get().copied())
     }
 
     /// Makes a call that may block, on another thread.
@@ -147,12 +161,13 @@ impl Device {
         py.detach(|| Self::of(place, poison, open))
     }
 
-    /// `"host"`, or such as `"cuda:0"`.
+    /// `"host"`, such as `"cuda:0"`, or `"pinned"` for a GPU's `host_memory`.
     #[getter]
-    fn backend(&self) -> String {
+    pub fn backend(&self) -> String {
         match self.place {
             Place::Cuda(ordinal) => format!("cuda:{ordinal}"),
-            _ => "host".into(),
+            Place::Pinned => "pinned".into(),
+            Place::Host => "host".into(),
         }
     }
 
@@ -216,7 +231,10 @@ impl Device {
             Place::Host => Place::Host,
             _ => Place::Pinned,
         };
-        Self::of(place, false, move |_| Ok(device.get()?.host_memory()?))
+        Ok(Self {
+            identity: (self.identity.0, true),
+            ..Self::of(place, false, move |_| Ok(device.get()?.host_memory()?))?
+        })
     }
 
     /// Waits until all work queued on the device has ended.
@@ -236,12 +254,18 @@ impl Device {
     fn sleep(&self, py: Python<'_>, tag: String, contents: &str) -> Result<u64> {
         let choices = [("keep", Contents::Keep), ("discard", Contents::Discard)];
         let contents = choose(contents, &choices)?;
+        self.refuse_parents_sleeper(&tag)?;
+        lock(&self.sleepers).insert(tag.clone(), Local::new(()));
         self.aside(py, move |it| it.slabs()?.sleep(&tag, contents))
     }
 
     /// Brings what has `tag` back to its addresses, all or none.
-    fn wake(&self, py: Python<'_>, tag: String) -> Result<()> {
-        self.aside(py, move |it| it.slabs()?.wake(&tag))
+    fn wake(&self, py: Python<'_>, tag: &str) -> Result<()> {
+        self.refuse_parents_sleeper(tag)?;
+        let owned = tag.to_owned();
+        self.aside(py, move |it| it.slabs()?.wake(&owned))?;
+        lock(&self.sleepers).remove(tag);
+        Ok(())
     }
 
     /// The device's figures. This walks every block: `held_budget` gives the bytes held in constant time.
@@ -267,21 +291,29 @@ impl Device {
     }
 
     /// Replaces the file at `path` with the events that `Recording.latest` has kept.
-    fn write_recording(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+    fn write_recording(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
         let device = self.get()?;
         let write = || {
             // A device that keeps no events must leave the file alone.
             device.write_recording(std::io::sink())?;
-            let mut file = BufWriter::new(File::create(path)?);
+            let mut file = BufWriter::new(File::create(&path)?);
             device.write_recording(&mut file)?;
             file.flush()
         };
-        Ok(py.detach(write)?)
+        (py.detach(write)).map_err(|why| Failure::System(format!("{path:?}: {why}")))
     }
 
-    /// Raises `OSError` unless everything recorded so far reached its file.
-    fn check_recording(&self) -> PyResult<()> {
-        Ok(self.get()?.check_recording()?)
+    /// Raises `SystemFailure` unless everything recorded so far reached its file.
+    fn check_recording(&self) -> Result<()> {
+        self.get()?.check_recording().map_err(Failure::system)
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.identity == other.identity
+    }
+
+    fn __hash__(&self) -> usize {
+        self.identity.0
     }
 
     fn __repr__(&self) -> String {

@@ -11,6 +11,7 @@ mod class {
     import_exception!(stowmem.errors, InvalidArgument);
     import_exception!(stowmem.errors, OutOfMemory);
     import_exception!(stowmem.errors, Pinned);
+    import_exception!(stowmem.errors, SystemFailure);
     import_exception!(stowmem.errors, TimedOut);
     import_exception!(stowmem.errors, Unsupported);
     import_exception!(stowmem.errors, WouldBlock);
@@ -22,6 +23,7 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 pub enum Failure {
     Ours(Error),
     Invalid(String),
+    System(String),
     Unsupported(&'static str),
     Exported(&'static str),
     Forked,
@@ -32,13 +34,17 @@ impl Failure {
     pub fn invalid(why: impl ToString) -> Self {
         Self::Invalid(why.to_string())
     }
+
+    pub fn system(why: impl ToString) -> Self {
+        Self::System(why.to_string())
+    }
 }
 
 impl std::fmt::Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Ours(error) => error.fmt(f),
-            Self::Invalid(why) => f.write_str(why),
+            Self::Invalid(why) | Self::System(why) => f.write_str(why),
             Self::Unsupported(why) | Self::Exported(why) => f.write_str(why),
             Self::Forked => f.write_str(
                 "this was made before a fork, and is the parent's: make another in the child, \
@@ -76,7 +82,8 @@ impl From<Failure> for PyErr {
             Failure::Ours(Error::Unsupported(_)) | Failure::Unsupported(_) => {
                 class::Unsupported::new_err
             }
-            Failure::Ours(Error::Backend(_) | Error::Capturing) => class::Error::new_err,
+            Failure::Ours(Error::Backend(_)) | Failure::System(_) => class::SystemFailure::new_err,
+            Failure::Ours(Error::Capturing) => class::Error::new_err,
             Failure::Ours(_) | Failure::Invalid(_) => class::InvalidArgument::new_err,
         };
         raise(failure.to_string())

@@ -170,9 +170,10 @@ impl Heap {
     #[pyo3(signature = (device, tag=None, budget=None))]
     fn new(device: Device, tag: Option<&str>, budget: Option<Budget>) -> Result<Self> {
         if device.place != Place::Host {
-            return Err(Failure::invalid(
-                "this needs a device on the 'host' backend",
-            ));
+            return Err(Failure::Invalid(format!(
+                "this needs a device on the 'host' backend, not '{}'",
+                device.backend()
+            )));
         }
         let owner = device.clone();
         let heap = HostHeap {

@@ -1,5 +1,6 @@
 //! What `stowmem.plan` calls.
 
+use crate::error::Failure;
 use pyo3::{
     call::PyCallArgs,
     exceptions::{PyOverflowError, PyTypeError, PyValueError},
@@ -61,7 +62,7 @@ impl Problem {
 fn within(place: &str, error: PyErr, py: Python<'_>) -> PyErr {
     let message = format!("{place}: {}", error.value(py));
     if error.is_instance_of::<PyOverflowError>(py) || error.is_instance_of::<PyValueError>(py) {
-        PyValueError::new_err(message)
+        Failure::Invalid(message).into()
     } else if error.is_instance_of::<pyo3::exceptions::PyException>(py) {
         PyTypeError::new_err(message)
     } else {
@@ -90,7 +91,7 @@ fn read_buffer(object: &Bound<'_, PyAny>) -> PyResult<(Buffer<'static>, Vec<Gap>
     if let Some(banks) = field::<Option<Vec<u32>>>(object, intern!(py, "banks"))? {
         let add = |bits, &bank| Some(bits | 1u32.checked_shl(bank)?);
         let bits = banks.iter().try_fold(0, add);
-        buffer.banks = bits.ok_or_else(|| PyValueError::new_err("banks are numbered 0 to 31"))?;
+        buffer.banks = bits.ok_or_else(|| Failure::invalid("banks are numbered 0 to 31"))?;
     }
     let gap = |gap: &Bound<'_, PyAny>| {
         let [start, end] = field(gap, intern!(py, "kept"))?;
@@ -102,7 +103,7 @@ fn read_buffer(object: &Bound<'_, PyAny>) -> PyResult<(Buffer<'static>, Vec<Gap>
 
 fn raised(py: Python<'_>, error: PlanError, buffers: &[Buffer<'_>]) -> PyErr {
     let PlanError::DoesNotFit(it) = error else {
-        return PyValueError::new_err(error.to_string());
+        return Failure::invalid(error).into();
     };
     let banks: Vec<_> = (0..MAX_BANKS)
         .filter(|bank| it.banks >> bank & 1 == 1)
@@ -189,9 +190,7 @@ fn plan_check(
     places: Vec<(u8, u64)>,
 ) -> PyResult<()> {
     if places.len() != buffers.len() {
-        return Err(PyValueError::new_err(
-            "there must be one offset for each buffer",
-        ));
+        return Err(Failure::invalid("there must be one offset for each buffer").into());
     }
     let problem = Problem::read(&buffers)?;
     let buffers = problem.buffers();

@@ -8,8 +8,8 @@ use crate::error::{Failure, Result};
 use crate::process::Local;
 use crate::spill::Spillable;
 use crate::wait::{aside, wait};
-use pyo3::exceptions::{PyOSError, PyTypeError};
-use pyo3::{buffer::PyBuffer, prelude::*, types::PyDict, types::PyMemoryView};
+use pyo3::exceptions::PyTypeError;
+use pyo3::{buffer::PyBuffer, prelude::*, types::PyByteArray, types::PyDict, types::PyMemoryView};
 use std::{path::PathBuf, sync::Arc, time::Duration};
 use stowmem::{Error, Request, host::WeightFile};
 
@@ -62,6 +62,22 @@ impl Options {
         ];
         (flags.iter().filter(|flag| flag.0)).fold(request, |request, flag| flag.1(request))
     }
+}
+
+/// The bytes of a contiguous object that holds plain data.
+fn bytes_of(host: &Bound<'_, PyAny>) -> Result<PyBuffer<u8>> {
+    let view = PyMemoryView::from(host)?;
+    let format: String = view.getattr("format")?.extract()?;
+    // The name of a field stands between colons.
+    if (format.split(':').step_by(2)).any(|items| items.contains('O')) {
+        return Err(Failure::invalid("Python objects can't be copied as bytes"));
+    }
+    let bytes = match view.getattr("nbytes")?.extract()? {
+        // Python casts nothing that has a 0 in its shape.
+        0usize => PyByteArray::new(host.py(), &[]).into_any(),
+        _ => view.call_method1("cast", ("B",))?,
+    };
+    Ok(PyBuffer::get(&bytes)?)
 }
 
 /// A queue of work on a device, and the way to allocate on it.
@@ -137,7 +153,7 @@ impl Stream {
         range: &Range,
         host: &Bound<'_, PyAny>,
     ) -> Result<PyBuffer<u8>> {
-        let bytes = PyBuffer::get(&PyMemoryView::from(host)?.call_method1("cast", ("B",))?)?;
+        let bytes = bytes_of(host)?;
         let start = bytes.buf_ptr() as u64;
         if start < range.address() + range.len && range.address() < start + bytes.len_bytes() as u64
         {
@@ -155,6 +171,14 @@ impl Stream {
     #[getter]
     fn id(&self) -> Result<u64> {
         Ok(self.get()?.id())
+    }
+
+    fn __eq__(&self, other: &Self) -> Result<bool> {
+        Ok(self.get()? == other.get()?)
+    }
+
+    fn __hash__(&self) -> Result<u64> {
+        self.id()
     }
 
     /// The backend's handle, to queue other work with: on CUDA, a `CUstream`.
@@ -224,7 +248,7 @@ impl Stream {
         request: Option<&Bound<'_, PyDict>>,
     ) -> Result<Spillable> {
         let options = Options::read(request)?;
-        let file = WeightFile::open(path).map_err(|why| PyOSError::new_err(why.to_string()))?;
+        let file = WeightFile::open(path).map_err(Failure::system)?;
         let len = size.map_or(file.len().saturating_sub(offset), |size| size.0);
         let weights = file.slice(offset, len).map_err(Failure::invalid)?;
         let spillable = self.get()?.spillable_from(weights, options.request(0))?;

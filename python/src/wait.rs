@@ -1,6 +1,6 @@
 //! Waiting with the GIL released, and with an ear for Ctrl-C.
 
-use crate::error::Result;
+use crate::error::{Failure, Result};
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -30,7 +30,8 @@ pub fn aside<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (sender, mut receiver) = mpsc::channel();
-    (std::thread::Builder::new().spawn(move || drop(sender.send(call())))).map_err(PyErr::from)?;
+    (std::thread::Builder::new().spawn(move || drop(sender.send(call()))))
+        .map_err(Failure::system)?;
     loop {
         let receiver = &mut receiver;
         match py.detach(move || receiver.recv_timeout(BETWEEN_SIGNAL_CHECKS)) {

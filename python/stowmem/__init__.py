@@ -5,9 +5,8 @@ A `Device` manages one backend's memory, and its `Stream`s hand out `Buffer`s. `
 device, and `stowmem.plan` plans memory ahead of time.
 """
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
 from . import plan
 from ._native import (
@@ -29,13 +28,14 @@ from .errors import (
     InvalidArgument,
     OutOfMemory,
     Pinned,
+    SystemFailure,
     TimedOut,
     Unsupported,
     WouldBlock,
 )
 from .stats import BudgetStats, Counter, DeviceStats, SpillStats, TagStats, TierStats
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from . import cupy as cupy
     from . import numba as numba
     from . import numpy as numpy
@@ -43,10 +43,10 @@ if TYPE_CHECKING:
     from . import torch as torch
 else:
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> object:
         """Imports a framework only when its module is first used."""
         if name in {"cupy", "numba", "numpy", "pyarrow", "torch"}:
-            return importlib.import_module(f"{__name__}.{name}")
+            return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -75,6 +75,7 @@ __all__ = [
     "SpillStats",
     "Spillable",
     "Stream",
+    "SystemFailure",
     "TagStats",
     "TierStats",
     "TimedOut",

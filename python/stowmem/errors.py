@@ -1,8 +1,25 @@
 """What stowmem raises. Most are also the built-in exception that one would look for."""
 
+__all__ = [
+    "Error",
+    "Forked",
+    "InstallError",
+    "InvalidArgument",
+    "OutOfMemory",
+    "Pinned",
+    "SystemFailure",
+    "TimedOut",
+    "Unsupported",
+    "WouldBlock",
+]
+
 
 class Error(Exception):
-    """The base of the others. Raised itself, it is a failure of the driver or the system."""
+    """The base of the others."""
+
+
+class SystemFailure(Error, OSError):
+    """A call on a file, the system or the driver failed."""
 
 
 class OutOfMemory(Error, MemoryError):

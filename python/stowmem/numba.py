@@ -1,6 +1,7 @@
 """Numba's device arrays on CUDA devices, through its External Memory Management interface."""
 
 import ctypes
+import threading
 import weakref
 from typing import Any
 
@@ -12,9 +13,6 @@ from .errors import InstallError, OutOfMemory, Unsupported
 
 __all__ = ["use"]
 
-# numba-cuda replaces this module as it is imported, which type checkers can't follow.
-cuda: Any = numba.cuda
-
 # Numba doesn't say which streams use an array, and counts on the wait that `cuMemFree` makes. So
 # freed arrays are kept until there are this many, or memory is short, and then share one wait.
 _FREES_PER_WAIT = 32
@@ -23,6 +21,8 @@ _FREES_PER_WAIT = 32
 def use(*devices: Device, tag: str | None = None, budget: Budget | None = None) -> None:
     """Makes Numba allocate from `devices`, one for each GPU. Call it before Numba first uses CUDA."""
     by_ordinal = Devices(devices)
+    # numba-cuda replaces this module as it is imported, which type checkers can't follow.
+    cuda: Any = numba.cuda
 
     class Manager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
         interface_version = 1
@@ -30,6 +30,7 @@ def use(*devices: Device, tag: str | None = None, budget: Budget | None = None) 
         def __init__(self, *arguments: Any, **keywords: Any):
             super().__init__(*arguments, **keywords)
             self._freed: list[Buffer] = []
+            self._releasing = threading.Lock()
 
         def initialize(self) -> None:
             # Numba's own queue of freed pinned memory needs this.
@@ -39,9 +40,11 @@ def use(*devices: Device, tag: str | None = None, budget: Budget | None = None) 
             return by_ordinal[int(self.context.device.id)]
 
         def _release_freed(self) -> None:
-            count = len(self._freed)
-            self._device().synchronize()
-            del self._freed[:count]
+            # The wait covers only what was freed before it. Others may add to the list meanwhile.
+            with self._releasing:
+                if count := len(self._freed):
+                    self._device().synchronize()
+                    del self._freed[:count]
 
         def memalloc(self, size: int) -> Any:
             stream = self._device().default_stream
@@ -61,7 +64,7 @@ def use(*devices: Device, tag: str | None = None, budget: Budget | None = None) 
 
         def reset(self) -> None:
             super().reset()
-            self._freed.clear()
+            self._release_freed()
 
         def get_memory_info(self) -> Any:
             free, total = cuda.cudadrv.driver.driver.cuMemGetInfo()

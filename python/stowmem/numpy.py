@@ -17,10 +17,10 @@ def _explain_refusals(error_class: Any) -> None:
 
     def init(error: Any, *arguments: object) -> None:
         numpy_init(error, *arguments)
-        error.stowmem_reason = _native.take_refusal()
+        error._stowmem_reason = _native.take_refusal()
 
     def text(error: Any) -> str:
-        reason = error.stowmem_reason
+        reason = error._stowmem_reason
         return f"{numpy_str(error)}. stowmem: {reason}" if reason else str(numpy_str(error))
 
     error_class.__init__, error_class.__str__ = init, text

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from . import _native
+from .errors import Error, InvalidArgument
 
 __all__ = ["Buffer", "DoesNotFit", "Gap", "Misfit", "Plan", "Status", "check", "solve"]
 
@@ -89,7 +90,7 @@ class Misfit:
     """The buffers that need those banks at that moment."""
 
 
-class DoesNotFit(Exception):
+class DoesNotFit(Error):
     """No plan was found within the capacity."""
 
     def __init__(self, message: str, misfit: Misfit) -> None:
@@ -116,10 +117,10 @@ def solve(
     `seconds`, or when `progress` returns True, the best plan so far is the answer. Other threads
     run meanwhile, and Ctrl-C interrupts it.
 
-    Raises `DoesNotFit`, or a `ValueError` or `TypeError` that names the buffer at fault.
+    Raises `DoesNotFit`, or an `InvalidArgument` or `TypeError` that names the buffer at fault.
     """
     if seconds is not None and not seconds >= 0:
-        raise ValueError("seconds must be 0 or more")
+        raise InvalidArgument("seconds must be 0 or more")
     if seconds is not None and steps is None:
         steps = _UNBOUNDED
     started = time.monotonic()
@@ -140,7 +141,7 @@ def check(
     banks: Sequence[int] | None = None,
     in_banks: Iterable[int] | None = None,
 ) -> None:
-    """Raises `ValueError` unless `offsets`, from any planner, are a right plan for `buffers`.
+    """Raises `InvalidArgument` unless `offsets`, from any planner, are a right plan for `buffers`.
 
     `capacity` and `banks` are as for `solve`, and `in_banks` gives each buffer's bank.
     """
@@ -153,5 +154,5 @@ def _capacities(capacity: int | None, banks: Sequence[int] | None) -> list[int]:
     if banks is None:
         return [_UNBOUNDED if capacity is None else capacity]
     if capacity is not None:
-        raise ValueError("give a capacity or banks, not both")
+        raise InvalidArgument("give a capacity or banks, not both")
     return list(banks)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
+__all__ = ["BudgetStats", "Counter", "DeviceStats", "SpillStats", "TagStats", "TierStats"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceStats:

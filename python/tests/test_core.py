@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import os
 import signal
@@ -53,19 +54,32 @@ def test_a_limit_refuses_with_its_reason_and_the_device_goes_on(stream):
         (lambda s: s.upload(s.alloc(8), b"1234"), ValueError, "8"),
         (lambda s: s.download(b"1234", s.alloc(4)), ValueError, "read-only"),
         (lambda s: s.upload(s.alloc(4), np.zeros(8, "u1")[::2]), TypeError, "contiguous"),
+        (lambda s: s.download(np.empty(1, object), s.alloc(8)), ValueError, "Python objects"),
+        (lambda s: s.download(np.empty(1, "i8,O"), s.alloc(16)), ValueError, "Python objects"),
+        (lambda s: s.upload(s.alloc(8), np.empty(1, object)), ValueError, "Python objects"),
         (lambda s: s.upload(b := s.alloc(4), memoryview(b)), ValueError, "overlap"),
         (lambda s: s.fill(Device().default_stream.alloc(4), 0), ValueError, "another"),
         (lambda s: s.alloc_spillable(8).move_to("tape"), ValueError, "tape"),
         (lambda s: s.spillable_from("/no/such"), OSError, "/no/such"),
         (lambda s: s.device.borrow_stream(12345), NotImplementedError, "CUDA"),
         (lambda s: Device("tpu"), ValueError, "'cuda:1', not \"tpu\""),
-        (lambda s: Device(spill_to_dir="/no/such"), stowmem.Error, "(?i)no such|not exist"),
+        (lambda s: Device(spill_to_dir="/no/such"), OSError, "no such"),
+        (lambda s: Device(record=Recording.to_file("/no/such")), OSError, "not exist"),
+        (lambda s: Device(record=Recording.latest(1)).write_recording("/no/it"), OSError, "/no/it"),
+        (
+            lambda s: stowmem.plan.solve([stowmem.plan.Buffer(9, 0, 1)], capacity=8),
+            Exception,
+            "fit",
+        ),
+        (lambda s: stowmem.plan.solve([stowmem.plan.Buffer(-1, 0, 1)]), ValueError, "size"),
         (lambda s: Device(spill_file_limit=MIB), ValueError, "spill_to_dir"),
     ],
 )
 def test_bad_input_is_named(stream, call, error, words):
-    with pytest.raises(error, match=words):
+    with pytest.raises(error, match=words) as raised:
         call(stream)
+    assert error is TypeError or isinstance(raised.value, stowmem.Error)
+    del raised
     gc.collect()
     assert len(stream.alloc("8MiB")) == 8 * MIB
 
@@ -79,6 +93,31 @@ def test_work_is_ordered_across_streams_and_views(stream):
     other.copy(small, buffer.view(0, 20))
     stream.download(out, small)
     assert np.frombuffer(out, "<u4").tolist() == [2, 3, 2, 3, 0x01010101]
+
+
+@pytest.mark.parametrize("array", [np.ones((0, 3)), np.ones(2, [("Offset", "i4"), ("O", "f4")])])
+def test_plain_data_of_any_shape_is_copied(stream, array):
+    buffer, back = stream.alloc(array.nbytes), np.zeros_like(array)
+    stream.upload(buffer, array)
+    stream.download(back, buffer)
+    assert back.tobytes() == array.tobytes()
+
+
+def test_handles_to_one_thing_are_equal():
+    def handles(device):
+        return [device, device.host_memory(), device.default_stream, device.held_budget]
+
+    device, other = Device(), Device()
+    ours = handles(device)
+    assert ours == handles(device.new_stream().device)
+    assert len({*ours, *handles(device), *handles(other), device.new_stream()}) == 9
+    assert not any(a == b for a, b in itertools.combinations(ours + handles(other), 2))
+
+
+def test_the_package_shows_only_its_own_names():
+    modules = {"cupy", "errors", "numba", "numpy", "pyarrow", "stats", "torch"}
+    assert {it for it in dir(stowmem) if it[0] != "_"} - modules <= set(stowmem.__all__)
+    assert {*stowmem.errors.__all__, *stowmem.stats.__all__} < set(stowmem.__all__)
 
 
 def test_events_order_and_time_work(stream):

@@ -2,14 +2,16 @@
 
 import atexit
 import functools
+import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
+from torch.utils.weak import WeakIdRef
 
 from .._native import Budget, Buffer, Spillable, Stream
 from ..errors import OutOfMemory
@@ -54,7 +56,7 @@ def _empty_autograds_queue_at_exit() -> None:
 
 @dataclass(eq=False)
 class _Copy:
-    """Some bytes of a storage, as they were when they were saved."""
+    """Some bytes of a storage, as they were when they were last saved."""
 
     memory: Spillable
     place: torch.device
@@ -76,6 +78,29 @@ class _Spilled:
 class _Kept:
     tensor: Tensor
     version: int
+
+
+@dataclass(eq=False)
+class _Deferred:
+    """An operation saves its inputs before it runs, and may then fill one that has no gradient, as
+    `RReLU` does its noise. So those are kept until the operation is over, and copied then."""
+
+    saved: _Spilled | _Kept
+    base: WeakIdRef
+    stream: torch.cuda.Stream | None
+
+
+class _Operation(threading.local):
+    """The last one that saved something on this thread."""
+
+    def __init__(self) -> None:
+        self.number = -1
+        self.deferred: list[weakref.ref[_Deferred]] = []
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    """Tensors with one base have one version counter. Others on their storage may not."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def _bytes_used(tensor: Tensor) -> tuple[int, int]:
@@ -109,13 +134,19 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
         self._budget, self._min_bytes, self._prefetch_bytes = budget, min_bytes, prefetch_bytes
         # Many tensors are saved more than once. Neither table keeps anything alive.
         self._copies: weakref.WeakKeyDictionary[
-            torch.UntypedStorage, weakref.WeakValueDictionary[tuple[int, int, int], _Copy]
+            torch.UntypedStorage, weakref.WeakValueDictionary[Hashable, _Copy]
         ] = weakref.WeakKeyDictionary()
         self._latest: list[weakref.ref[_Copy]] = []
+        self._operation = _Operation()
         super().__init__(self._pack, self._unpack)
 
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if exception[0] is None:
+            self._spill_deferred()
+
     def _is_worth_spilling(self, tensor: Tensor) -> bool:
-        base = tensor if tensor._base is None else tensor._base
+        base = _base_of(tensor)
         return (
             type(tensor) is Tensor
             and tensor.layout == torch.strided
@@ -130,24 +161,48 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
             and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
         )
 
-    def _pack(self, tensor: Tensor) -> _Spilled | _Kept:
+    def _pack(self, tensor: Tensor) -> _Spilled | _Kept | _Deferred:
+        if (number := torch._C._autograd._get_sequence_nr()) != self._operation.number:
+            self._operation.number = number
+            self._spill_deferred()
         if not self._is_worth_spilling(tensor):
             return _Kept(tensor.detach(), tensor._version)
+        base = WeakIdRef(_base_of(tensor))
+        if tensor.requires_grad:
+            return self._spill(tensor, base)
+        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+        deferred = _Deferred(_Kept(tensor.detach(), tensor._version), base, stream)
+        self._operation.deferred.append(weakref.ref(deferred))
+        return deferred
+
+    def _spill_deferred(self) -> None:
+        references, self._operation.deferred = self._operation.deferred, []
+        for it in filter(None, (reference() for reference in references)):
+            if isinstance(it.saved, _Kept) and it.saved.tensor._version == it.saved.version:
+                with torch.cuda.stream(it.stream) if it.stream is not None else nullcontext():
+                    if self._is_worth_spilling(it.saved.tensor):
+                        it.saved = self._spill(it.saved.tensor, it.base)
+
+    def _spill(self, tensor: Tensor, base: WeakIdRef) -> _Spilled:
         storage, (start, end) = tensor.untyped_storage(), _bytes_used(tensor)
         copies = self._copies.setdefault(storage, weakref.WeakValueDictionary())
-        key = (tensor._version, start, end)
+        source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+        stream = _current_stream(tensor.device)
+        with _with_pytorchs_error(tensor.device):
+            memory = stream.alloc_spillable(end - start, tag="activations", budget=self._budget)
+            _export(memory.pin_mut(stream)).copy_(source[start:end])
+        key = (base, tensor._version, start, end)
         if (copy := copies.get(key)) is None:
-            source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            copy = copies[key] = self._save(source[start:end])
+            copy = copies[key] = self._enlist(memory, tensor.device, stream)
+        else:
+            # A write through `.data`, NumPy or a kernel leaves the version alone, so only the new
+            # bytes are sure to be right. The earlier saves would see them without us too.
+            copy.memory, copy.is_on_its_way = memory, False
         offset = int(tensor.storage_offset()) - start // tensor.element_size()
         return _Spilled(copy, tensor.dtype, offset, tensor.shape, tensor.stride())
 
-    def _save(self, source: Tensor) -> _Copy:
-        stream = _current_stream(source.device)
-        with _with_pytorchs_error(source.device):
-            memory = stream.alloc_spillable(len(source), tag="activations", budget=self._budget)
-            _export(memory.pin_mut(stream)).copy_(source)
-        copy = _Copy(memory, source.device, self._latest)
+    def _enlist(self, memory: Spillable, place: torch.device, stream: Stream) -> _Copy:
+        copy = _Copy(memory, place, self._latest)
         # What is fetched ahead must not push out what is needed first.
         limits = (it.limit for it in (stream.device.held_budget, self._budget) if it)
         room = min([self._prefetch_bytes, *(limit // 4 for limit in limits if limit is not None)])
@@ -158,7 +213,9 @@ class spill_activations(torch.autograd.graph.saved_tensors_hooks):  # type: igno
             self._latest.append(reference)
         return copy
 
-    def _unpack(self, saved: _Spilled | _Kept) -> Tensor:
+    def _unpack(self, saved: _Spilled | _Kept | _Deferred) -> Tensor:
+        if isinstance(saved, _Deferred):
+            saved = saved.saved
         if isinstance(saved, _Kept):
             # Autograd leaves this check to the hooks.
             if saved.tensor._version != saved.version:

@@ -1,10 +1,13 @@
 """Our own devices, and Numba, on the stand-in driver."""
 
+import contextlib
 import ctypes
 import gc
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +31,25 @@ def test_numba_allocates_within_the_limit_and_reuses_what_other_streams_used():
         cuda.device_array(5 * MIB, "u1")
     with pytest.raises(stowmem.InstallError, match="before"):
         stowmem.numba.use()
+
+
+def test_threads_release_no_array_that_was_freed_after_their_wait_began(monkeypatch):
+    manager = cuda.current_context().memory_manager
+    freed, covered, both_waiting = ["early"], set(), threading.Barrier(2)
+
+    def synchronize():
+        covered.update(freed)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_waiting.wait(0.2)
+        freed.append(late := object())
+        all_late.append(late)
+
+    all_late = []
+    monkeypatch.setattr(manager, "_freed", freed)
+    monkeypatch.setattr(manager, "_device", lambda: SimpleNamespace(synchronize=synchronize))
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda _: manager._release_freed(), range(2)))
+    assert "early" not in freed and set(all_late) - covered <= set(freed)
 
 
 def test_a_buffer_lives_as_long_as_a_cuda_array_of_it():
@@ -54,6 +76,9 @@ def test_pinned_memory_goes_into_copies():
     stream.fill(buffer, 3)
     stream.copy(pinned, buffer)
     assert (np.asarray(pinned) == 3).all() and buffer.__dlpack_device__() == (2, 1)
+    assert pinned.device == device.host_memory() and pinned.device.backend == "pinned"
+    with pytest.raises(stowmem.InvalidArgument, match="not 'pinned'"):
+        stowmem.numpy.use(pinned.device)
 
 
 @pytest.mark.parametrize("wait", ["device", "stream", "event", "download", "trim", "pin"])

@@ -124,6 +124,57 @@ def test_spilling_works_with_checkpoints_and_autocast():
     assert_same(spilled, gradients(contextlib.nullcontext(), 2, run=run))
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.GRUCell, nn.LSTMCell])
+def test_gates_that_share_a_storage_but_no_version_get_the_same_gradients(kind):
+    def run(context):
+        torch.manual_seed(0)
+        model = kind(256, 256)
+        with context:
+            out = model(torch.rand(2, 128, 256)[slice(2) if isinstance(model, nn.RNNBase) else 0])
+        (out[0] if isinstance(out, tuple) else out).square().sum().backward()
+        return torch.cat([it.grad.flatten() for it in model.parameters()])
+
+    assert_same(run(stowmem.torch.spill_activations()), run(contextlib.nullcontext()))
+
+
+@pytest.mark.parametrize("alias", [lambda it: it.data, lambda it: torch.from_numpy(it.numpy())])
+def test_a_write_that_no_version_counts_reaches_the_next_save(alias):
+    x, columns = torch.ones(1 << 15, requires_grad=True), torch.zeros(1 << 15, 2)
+    with stowmem.torch.spill_activations():
+        loss = 0
+        for index in range(2):
+            alias(columns)[:, index] = 3 + index
+            loss += (x * columns[:, index]).sum()
+    loss.backward()
+    assert (x.grad == 7).all()
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("last", [torch.neg, torch.sin])
+def test_what_an_operation_saves_and_then_fills_is_copied_once_it_is_filled(inplace, last):
+    def run(context):
+        torch.manual_seed(0)
+        x = torch.randn(MIB // 4, requires_grad=True)
+        with context:
+            loss = last(nn.functional.rrelu(x * 2, training=True, inplace=inplace)).sum()
+        stored = DEVICE.spill_stats().device.stored_bytes
+        loss.backward()
+        return x.grad, stored
+
+    ours, stored = run(stowmem.torch.spill_activations())
+    assert_same(ours, run(contextlib.nullcontext())[0])
+    assert stored >= 2 * MIB
+
+
+def test_a_counted_write_never_reaches_an_earlier_save():
+    x = torch.ones(1 << 15, requires_grad=True)
+    factor = 3 * torch.ones_like(x, requires_grad=True)
+    with stowmem.torch.spill_activations():
+        loss = (x * factor).sum() + (x * factor.add_(1).data).sum()
+    loss.backward()
+    assert (x.grad == 7).all()
+
+
 def test_only_what_would_save_memory_is_copied():
     frozen, data = nn.Linear(512, 512).requires_grad_(False), torch.rand(16 * 512, 512)
     x = torch.rand(512, 512, requires_grad=True)
@@ -166,6 +217,28 @@ def test_tagged_tensors_sleep_and_wake_at_their_addresses(contents):
     assert (weights[-1] == 2).all()
     del weights, weight, cache
     assert [it.blocks.current for it in DEVICE.tags() if it.tag in ("weights", "cache")] == [0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_wakes_its_own_tensors_and_not_its_parents(in_child):
+    def child():
+        for call in (stowmem.torch.wake, stowmem.torch.sleep):
+            with pytest.raises(stowmem.Forked):
+                call("asleep")
+        with stowmem.torch.tag("woken"):
+            own = torch.ones(100)
+        stowmem.torch.sleep("woken")
+        stowmem.torch.wake("woken")
+        assert own.all()
+
+    with stowmem.torch.tag("asleep"):
+        tensor = torch.ones(100)
+    stowmem.torch.sleep("woken")
+    stowmem.torch.wake("woken")
+    stowmem.torch.sleep("asleep")
+    in_child(child)
+    stowmem.torch.wake("asleep")
+    assert tensor.all()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
