@@ -51,6 +51,10 @@ impl Condvar {
         woken.unwrap_or_else(PoisonError::into_inner).0
     }
 
+    pub fn notify_one(&self) {
+        self.0.notify_one();
+    }
+
     pub fn notify_all(&self) {
         self.0.notify_all();
     }

@@ -2,16 +2,20 @@
 //!
 //! J1. Every job is in a share, and waits only for the jobs of that share. So one
 //!     tenant's stalled jobs hold up no other's.
-//! J2. A thread lives only while its share has a job that it can run.
+//! J2. A thread that has no job to run lingers briefly for one of any share, and then ends.
 //! J3. No job is run or dropped under the lock.
 
-use crate::sys::sync::{Mutex, thread, thread_local};
+use crate::sys::sync::{Condvar, Mutex, MutexGuard, thread, thread_local};
 use crate::{Budget, Error};
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 use stowmem_core::{BackendError, BackendErrorKind};
+
+/// Starting a thread costs as much as copying a few hundred kilobytes, so a run of moves shares its threads.
+const LINGER: Duration = Duration::from_millis(10);
 
 thread_local! {
     static IS_WORKER: Cell<bool> = Cell::new(false);
@@ -63,14 +67,27 @@ struct Queue {
     share: Share,
     /// One for each thread.
     running: Vec<Key>,
-    /// Counted as running, for threads that are starting.
-    handed_over: Vec<Job>,
     waiting: VecDeque<Job>,
+}
+
+#[derive(Default)]
+struct State {
+    queues: Vec<Queue>,
+    /// Counted as running, for threads that are starting or waking.
+    handed_over: VecDeque<(Share, Job)>,
+    /// The threads that have no job, those that are starting included. There is one for each job handed over.
+    free_threads: usize,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    has_job: Condvar,
 }
 
 /// A device's workers. Clones are handles to the same ones.
 #[derive(Clone, Default)]
-pub(crate) struct Workers(Arc<Mutex<Vec<Queue>>>);
+pub(crate) struct Workers(Arc<Shared>);
 
 impl Workers {
     /// Has a thread of `share` run `job`, after the jobs that were posted with the same `key`.
@@ -81,66 +98,99 @@ impl Workers {
         job: impl FnOnce() + Send + 'static,
     ) -> Result<(), Error> {
         let run = Box::new(job);
-        let mut queues = self.0.lock();
-        let known = queues.iter().position(|queue| queue.share == share);
-        // A handler on a worker may wait for the jobs that it starts, so those are not rationed.
-        let may_start = known.map(|index| &queues[index]).is_none_or(|queue| {
-            let mut keys = (queue.running.iter()).chain(queue.waiting.iter().map(|job| &job.key));
-            (queue.running.len() < share.most_threads() || is_worker())
-                && (key.is_none() || keys.all(|&other| other != key))
-        });
-        let has_started = may_start && {
-            let (workers, share) = (self.clone(), share.clone());
-            let worker = thread::Builder::new().name("stowmem-worker".into());
-            worker.spawn(move || workers.work(&share)).is_ok()
-        };
+        let mut state = self.0.state.lock();
+        let known = state.queue_of(&share);
+        let may_start = known.is_none_or(|index| state.queues[index].may_start(key));
+        let has_thread = may_start && self.find_thread(&mut state);
         let index = match known {
             Some(index) => index,
-            None if has_started => {
-                queues.push(Queue {
-                    share,
+            None if has_thread => {
+                state.queues.push(Queue {
+                    share: share.clone(),
                     running: Vec::new(),
-                    handed_over: Vec::new(),
                     waiting: VecDeque::new(),
                 });
-                queues.len() - 1
+                state.queues.len() - 1
             }
             None => return Err(failure("starting a thread", "the system refused")),
         };
-        let queue = &mut queues[index];
-        if has_started {
-            queue.running.push(key);
-            queue.handed_over.push(Job { key, run });
+        if has_thread {
+            state.queues[index].running.push(key);
+            state.handed_over.push_back((share, Job { key, run }));
+            drop(state);
+            self.0.has_job.notify_one();
         } else {
-            queue.waiting.push_back(Job { key, run });
+            state.queues[index].waiting.push_back(Job { key, run });
         }
         Ok(())
     }
 
-    fn work(&self, share: &Share) {
+    /// Makes sure of a free thread for one more job, unless the system refuses.
+    fn find_thread(&self, state: &mut State) -> bool {
+        if state.free_threads == state.handed_over.len() {
+            let (workers, worker) = (self.clone(), thread::Builder::new());
+            let started = (worker.name("stowmem-worker".into())).spawn(move || workers.work());
+            state.free_threads += usize::from(started.is_ok());
+        }
+        state.free_threads > state.handed_over.len()
+    }
+
+    fn work(&self) {
         IS_WORKER.with(|is_worker| is_worker.set(true));
-        let mut next = self.with_queue(share, |queue| queue.handed_over.pop());
-        while let Some(Job { key, run }) = next {
-            // The user's waker may panic, and the share's other jobs must still run.
-            let _ = catch_unwind(AssertUnwindSafe(run));
-            next = self.with_queue(share, |queue| queue.next_after(key));
+        let mut handed = self.await_job(self.0.state.lock());
+        while let Some((share, first)) = handed {
+            let mut next = Some(first);
+            while let Some(Job { key, run }) = next {
+                // The user's waker may panic, and the share's other jobs must still run.
+                let _ = catch_unwind(AssertUnwindSafe(run));
+                next = self.0.state.lock().next_after(&share, key);
+            }
+            // It may be the last handle to a budget, whose drop runs wakers.
+            drop(share);
+            // Time doesn't pass under loom.
+            if cfg!(loom) {
+                return;
+            }
+            let mut state = self.0.state.lock();
+            state.free_threads += 1;
+            handed = self.await_job(state);
         }
     }
 
-    /// For a thread of `share`, which keeps its queue in being, and its budget alive.
-    fn with_queue<T>(&self, share: &Share, section: impl FnOnce(&mut Queue) -> T) -> T {
-        let mut queues = self.0.lock();
-        let index = queues.iter().position(|queue| queue.share == *share);
-        let index = index.expect("a share that has a thread has a queue");
-        let outcome = section(&mut queues[index]);
-        if queues[index].running.is_empty() {
-            queues.swap_remove(index);
+    /// For a free thread, which is no longer one afterwards.
+    fn await_job(&self, mut state: MutexGuard<'_, State>) -> Option<(Share, Job)> {
+        if state.handed_over.is_empty() {
+            state = self.0.has_job.wait_timeout(state, LINGER);
         }
-        outcome
+        state.free_threads -= 1;
+        state.handed_over.pop_front()
+    }
+}
+
+impl State {
+    fn queue_of(&self, share: &Share) -> Option<usize> {
+        self.queues.iter().position(|queue| queue.share == *share)
+    }
+
+    /// As [`Queue::next_after`], for a thread of `share`, which keeps its budget alive.
+    fn next_after(&mut self, share: &Share, ended: Key) -> Option<Job> {
+        let index = self.queue_of(share)?;
+        let next = self.queues[index].next_after(ended);
+        if self.queues[index].running.is_empty() {
+            self.queues.swap_remove(index);
+        }
+        next
     }
 }
 
 impl Queue {
+    fn may_start(&self, key: Key) -> bool {
+        let mut keys = (self.running.iter()).chain(self.waiting.iter().map(|job| &job.key));
+        // A handler on a worker may wait for the jobs that it starts, so those are not rationed.
+        (self.running.len() < self.share.most_threads() || is_worker())
+            && (key.is_none() || keys.all(|&other| other != key))
+    }
+
     /// Counts a job as ended, and gives its thread the first that can run.
     fn next_after(&mut self, ended: Key) -> Option<Job> {
         let place = self.running.iter().position(|&key| key == ended)?;
