@@ -85,7 +85,8 @@ impl Trend {
         }
         let gap = now.saturating_sub(history.last_pin);
         let is_next = history.last_pin > self.position;
-        if is_next && gap.abs_diff(self.period) <= slack(gap) {
+        // The first miss of all is taken for a loop's: waiting for a second would evict what that needs next.
+        if self.position == 0 || (is_next && gap.abs_diff(self.period) <= slack(gap)) {
             self.confidence = MOST_CONFIDENCE.min(self.confidence + 1);
             // With no bets there are no wins, so the guard also wears off by itself.
             self.guard *= 1.0 - 0.25 / resident.max(1) as f64;

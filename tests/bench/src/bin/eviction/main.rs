@@ -9,8 +9,11 @@ use patterns::{PATTERNS, SIZES, Workload};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut counts = Vec::new();
     for text in std::env::args().skip(1) {
-        let count = text.parse().ok().filter(|it| (20..=1_000_000).contains(it));
-        counts.push(count.ok_or("each argument is a count of buffers, from 20 to 1,000,000")?);
+        let count = text
+            .parse()
+            .ok()
+            .filter(|it| (20..=1_000_000).contains(it) && it % 4 == 0);
+        counts.push(count.ok_or("each argument is a count of buffers, from 20 to 1,000,000, and a multiple of 4 so that the room is whole pages")?);
     }
     for fit in if counts.is_empty() {
         vec![100, 10_000]
