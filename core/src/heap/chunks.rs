@@ -67,7 +67,7 @@ impl<A: HeapAccess> SlowPath<A> {
         let layout = &self.heap().layout;
         let holes = layout
             .vacant(want.page_size)
-            .take(512)
+            .take(Policy::CRUMB_SEEDS)
             .map(|id| layout.node(id));
         holes
             .filter(|hole| hole.word.is_free() && hole.size < size)
@@ -276,18 +276,14 @@ impl<S: Storage> Heap<S> {
         if stranded.is_some_and(|it| it.address >= hole.address && it.end() <= hole.end()) {
             return false;
         }
-        if self.movable_bytes(hole.address..high_start) > self.movable_bytes(low_end..hole.end()) {
-            self.offer_first(id, high_start..hole.end());
-        }
-        true
-    }
-
-    /// Makes `span`, in hole `id`, the fast path's first choice: an exact fit at the head of its bin.
-    fn offer_first(&mut self, id: Id, span: Range<u64>) {
-        if self.layout.secure_nodes(1).is_ok() {
+        if self.movable_bytes(hole.address..high_start) > self.movable_bytes(low_end..hole.end())
+            && self.layout.secure_nodes(1).is_ok()
+        {
+            // An exact fit at the head of its bin is the fast path's first choice.
             let mut links = self.layout.links();
-            let part = links.isolate(id, span.start, span.end);
+            let part = links.isolate(id, high_start, hole.end());
             links.list(part);
         }
+        true
     }
 }

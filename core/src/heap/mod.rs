@@ -69,6 +69,8 @@ pub struct Heap<S: Storage> {
     device_room: DeviceRoom,
     /// The peak of live bytes when idle memory was last moved, or given back in order to grow.
     moved_at_peak: u64,
+    /// How many more calls may hurry, since the last search of every hole was in vain.
+    haste_credit: usize,
     /// Whether small blocks and long-lived ones are kept apart from the rest.
     has_zones: bool,
     /// Whether the backend has refused a reservation.
@@ -95,6 +97,7 @@ impl<S: Storage> Heap<S> {
             first_grower: None,
             device_room: DeviceRoom::Unasked,
             moved_at_peak: 0,
+            haste_credit: 0,
             has_zones: true,
             addresses_are_scarce: false,
             policy: Policy::DEFAULT,

@@ -2,7 +2,7 @@
 
 use super::Heap;
 use super::node::{Node, Word, Zone};
-use crate::{Block, RawBlock, Request, Storage};
+use crate::{Block, Mark, RawBlock, Request, Storage};
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -35,6 +35,9 @@ pub trait Neighbours {
     /// The bytes of chunks and segments that lie in one free block of `least` bytes or more.
     /// It looks only in the `most` newest of each size.
     fn idle_backing_bytes(&self, least: u64, most: usize) -> u64;
+
+    /// The marks of the free blocks. It looks at no live one.
+    fn free_marks(&self) -> impl Iterator<Item = Mark>;
 
     /// A request of no size for a block that is kept apart as this live one is.
     fn request_like(&self, block: &Block) -> Request<'static>;
@@ -101,6 +104,10 @@ impl<S: Storage> Neighbours for Heap<S> {
         };
         let plots = row.into_iter().map(plot).collect();
         Some(Nearby { plots, backing })
+    }
+
+    fn free_marks(&self) -> impl Iterator<Item = Mark> {
+        (self.layout.vacant(0)).map(|id| self.layout.node(id).word.mark())
     }
 
     fn request_like(&self, block: &Block) -> Request<'static> {

@@ -238,7 +238,12 @@ impl<A: HeapAccess> SlowPath<A> {
                 self.destroy(chunk)?;
             }
         }
-        for _ in (0..Policy::PICKED_PER_TRIM).filter(|_| target_bytes > 0) {
+        let picks = if self.is_hasty {
+            usize::MAX
+        } else {
+            Policy::PICKED_PER_TRIM
+        };
+        for _ in 0..picks {
             let page_size = self
                 .heap()
                 .page_size(self.supply())
@@ -249,6 +254,9 @@ impl<A: HeapAccess> SlowPath<A> {
                 break;
             };
             self.release_idle(idle)?;
+        }
+        if self.is_hasty || self.held_bytes() <= target_bytes || !self.has_idle_chunk() {
+            return Ok(());
         }
         // One walk, from the highest addresses down, so that what is left lies close together.
         for index in (0..self.heap().ranges.len()).rev() {
@@ -269,6 +277,12 @@ impl<A: HeapAccess> SlowPath<A> {
             }
         }
         Ok(())
+    }
+
+    /// It looks at every hole, but at no live block.
+    fn has_idle_chunk(&mut self) -> bool {
+        let (heap, _, progress) = self.access.parts();
+        (heap.layout.vacant(0)).any(|id| heap.idle_in(id, &(0..0), progress).is_some())
     }
 
     /// Unmaps an idle chunk and gives it back. Gives the node before its addresses.

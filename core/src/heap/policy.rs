@@ -49,6 +49,8 @@ impl Policy {
     /// skip it, unless this share of the heap is idle, as a divisor.
     pub const MOST_HOLES_WORTH_SEARCHING: usize = 256;
     pub const IDLE_SHARE_WORTH_SEARCHING: u64 = 8;
+    /// After such a search has failed, it may skip one for each so many holes, whatever is idle.
+    pub const HOLES_PER_HASTY_CALL: usize = 32;
     /// It still looks for idle chunks in this many holes of each size: those that were made last.
     pub const NEWEST_SEEDS: usize = 4;
     /// How many idle regions of each timeline are looked at for a block that needs its own.
@@ -102,10 +104,12 @@ impl Policy {
 
     /// The share of the ceiling, as a divisor, that holes may strand before chunks shrink.
     pub const STRANDED_SHARE: u64 = 64;
+    /// How many holes are counted towards that. It bounds the time.
+    pub const CRUMB_SEEDS: usize = 512;
     /// A block larger than this has a fixed number of chunks, which bounds the time that one request takes.
     pub const VAST_BLOCK: u64 = 128 * GIB;
     pub const CHUNKS_PER_VAST_BLOCK: u64 = 128;
-    /// How many chunks a partial trim picks from the smallest holes. Each takes a search, so it
+    /// How many chunks a trim picks from the smallest holes. Each takes a search, so it
     /// takes the rest in order of address.
     pub const PICKED_PER_TRIM: usize = 64;
     /// How many chunks are mapped side by side in one call.

@@ -26,11 +26,31 @@ impl<A: HeapAccess> SlowPath<A> {
     /// For a caller who can evict: in a full heap of many small holes, a shortage is then reported
     /// after a bounded search, though a thorough one might have found room.
     pub fn allow_haste(&mut self) {
-        let mut holes = self.heap().layout.vacant(0);
-        let has_many = holes.nth(Policy::MOST_HOLES_WORTH_SEARCHING).is_some();
+        let heap = self.heap_mut();
+        if let Some(credit) = heap.haste_credit.checked_sub(1) {
+            (heap.haste_credit, self.is_hasty) = (credit, true);
+            return;
+        }
+        let is_full = self.idle_bytes() < self.held_bytes() / Policy::IDLE_SHARE_WORTH_SEARCHING;
+        let mut holes = self
+            .heap()
+            .layout
+            .vacant(0)
+            .skip(Policy::MOST_HOLES_WORTH_SEARCHING);
+        let has_many = is_full && holes.next().is_some();
         drop(holes);
-        self.is_hasty =
-            has_many && self.idle_bytes() < self.held_bytes() / Policy::IDLE_SHARE_WORTH_SEARCHING;
+        self.is_hasty = has_many;
+    }
+
+    /// Every hole has been searched in vain. Those who may hurry do so until that has been paid for.
+    pub fn note_futile_search(&mut self) {
+        if self.is_hasty {
+            return;
+        }
+        let holes = self.heap().layout.vacant(0).count();
+        if holes > Policy::MOST_HOLES_WORTH_SEARCHING {
+            self.heap_mut().haste_credit = holes / Policy::HOLES_PER_HASTY_CALL;
+        }
     }
 
     /// Serves a checked request of `size` bytes by any means short of blocking.
@@ -139,7 +159,10 @@ impl<A: HeapAccess> SlowPath<A> {
             Some(window) => self.fill(window, want),
             None => self.extend(want, Fit::Exact),
         };
-        outcome.map_err(|error| self.explain(error, want))
+        outcome.map_err(|error| {
+            self.note_futile_search();
+            self.explain(error, want)
+        })
     }
 
     /// Backs what a window lacks, and hands it out.
@@ -186,8 +209,11 @@ impl<A: HeapAccess> SlowPath<A> {
         self.heap().page_size(self.supply()).is_some()
     }
 
-    /// Names the work on the largest free block that is not yet idle, if there is one.
+    /// Names the work on the largest free block that is not yet idle, if there is one and it has time to look.
     pub fn refuse_if_waiting(&mut self) -> Result<(), Error> {
+        if self.is_hasty {
+            return Ok(());
+        }
         let (layout, progress) = self.layout();
         (layout.unfinished(progress)).map_or(Ok(()), |mark| Err(Error::WouldBlock { mark }))
     }

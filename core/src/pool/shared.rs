@@ -32,6 +32,11 @@ pub trait PoolLock {
     /// The pool, and how far its timelines have come.
     fn parts(&mut self) -> (&mut PoolOf<Self>, &mut dyn Progress);
 
+    /// Whether a heap of many holes may report a shortage without searching them all, since the caller can evict.
+    fn may_hurry(&self) -> bool {
+        false
+    }
+
     /// Takes the right to call the backend.
     ///
     /// # Errors
@@ -134,11 +139,6 @@ impl LentChunk {
 pub trait SharedCalls: PoolLock + Sized {
     /// As [`Pool::alloc_with`].
     fn alloc(&mut self, request: Request<'_>) -> Result<Block, Error> {
-        self.alloc_in_haste(request, false)
-    }
-
-    /// As [`SharedCalls::alloc`]. If it `may_hurry`, a heap of many holes may report a shortage without searching them all.
-    fn alloc_in_haste(&mut self, request: Request<'_>, may_hurry: bool) -> Result<Block, Error> {
         let pool = self.parts().0;
         if let Some(block) = pool.alloc_fast(&request) {
             return Ok(block);
@@ -146,11 +146,7 @@ pub trait SharedCalls: PoolLock + Sized {
         let size = pool.size_for(&request)?;
         pool.tags.prepare(request.tag_name())?;
         pool.charge_pending(size, size)?;
-        let mut slow_path = SlowPath::new(&mut *self);
-        if may_hurry {
-            slow_path.allow_haste();
-        }
-        let served = slow_path.alloc(&request, size, 0);
+        let served = searching(self).alloc(&request, size, 0);
         let pool = self.parts().0;
         let block = pool.settle(size, served)?;
         let tag = pool.enter_tag(&request);
@@ -187,7 +183,7 @@ pub trait SharedCalls: PoolLock + Sized {
     /// chunks learns of a shortage before taking any. If the live bytes alone leave no room,
     /// nothing is given back. It fails as [`Pool::alloc_with`] does.
     fn make_room(&mut self, bytes: u64) -> Result<(), Error> {
-        let mut slow_path = SlowPath::new(&mut *self);
+        let mut slow_path = searching(self);
         let capacity_bytes = slow_path.capacity_bytes();
         if bytes > capacity_bytes {
             return Err(Error::NeverFits {
@@ -208,6 +204,7 @@ pub trait SharedCalls: PoolLock + Sized {
                 return Ok(());
             }
             slow_path.refuse_if_waiting()?;
+            slow_path.note_futile_search();
         }
         let full = Error::DeviceFull {
             requested_bytes: bytes,
@@ -267,6 +264,15 @@ pub trait SharedCalls: PoolLock + Sized {
 }
 
 impl<L: PoolLock> SharedCalls for L {}
+
+fn searching<L: PoolLock>(lock: &mut L) -> SlowPath<&mut L> {
+    let may_hurry = lock.may_hurry();
+    let mut slow_path = SlowPath::new(lock);
+    if may_hurry {
+        slow_path.allow_haste();
+    }
+    slow_path
+}
 
 /// Others use the device too, so it can be full sooner than its capacity says.
 fn create_in_place_of_idle(lock: &mut impl PoolLock, size: u64) -> Result<Chunk, Error> {

@@ -27,11 +27,12 @@ impl Stream {
     /// The backend's.
     pub fn reads<'a>(&self, memory: impl Into<View<'a>>) -> Result<u64, Error> {
         let memory = memory.into();
+        let _awake = self.keep_awake(memory.tracker)?;
         memory.tracker.expose();
         self.ready_to_read(memory)
     }
 
-    /// As [`Stream::reads`], for work of ours.
+    /// As [`Stream::reads`], for work of ours on memory that is being kept awake.
     pub(crate) fn ready_to_read(&self, memory: View<'_>) -> Result<u64, Error> {
         if self.is_for_capture() {
             return capture_of(self)?.note_use(self, memory, Access::Read);
@@ -47,6 +48,7 @@ impl Stream {
     /// The backend's.
     pub fn writes<'a>(&self, memory: impl Into<ViewMut<'a>>) -> Result<u64, Error> {
         let mut memory = memory.into();
+        let _awake = self.keep_awake(memory.tracker)?;
         memory.tracker.expose();
         self.ready_to_write(&mut memory)
     }
@@ -57,6 +59,7 @@ impl Stream {
         memory: &mut ViewMut<'_>,
         queue: impl FnOnce(u64) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        let _awake = self.keep_awake(memory.tracker)?;
         queue(self.ready_to_write(memory)?)?;
         if !self.is_for_capture() {
             memory.tracker.note_written();

@@ -9,9 +9,11 @@
 //! U4. They can't while they have not been given its address. Until then a write of ours is
 //!     followed by an event, and readers wait for that and not for the writer's later work.
 
+use super::Wakefulness;
 use crate::sys::Mutex;
 use crate::timeline::Fence;
 use crate::{Error, Stream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// In place of an epoch: the last write may be anywhere in the writer's queue.
@@ -28,6 +30,8 @@ pub(crate) struct AccessTracker {
     /// The writer's epoch that covers the last write (U4). Relaxed: whoever queues work on
     /// an address orders that against other threads' reads themselves.
     written_by: AtomicU64,
+    /// If the memory can be put to sleep while it is borrowed.
+    pub wakefulness: Option<Arc<dyn Wakefulness>>,
 }
 
 #[derive(Clone)]
@@ -44,6 +48,7 @@ impl AccessTracker {
             home,
             writer: None,
             readers: Mutex::new(Vec::new()),
+            wakefulness: None,
             written_by: AtomicU64::new(EXPOSED),
         }
     }
@@ -127,6 +132,7 @@ impl AccessTracker {
             home: self.home.clone(),
             writer: self.writer.clone(),
             readers: Mutex::new(self.readers.lock().clone()),
+            wakefulness: None,
             written_by: AtomicU64::new(EXPOSED),
         }
     }
@@ -150,6 +156,12 @@ impl AccessTracker {
             readers.len() - 1
         });
         change(&mut readers[index]);
+        drop(readers);
+        self.note_change_of_streams();
+    }
+
+    fn note_change_of_streams(&self) {
+        self.wakefulness.iter().for_each(|it| it.follow(self));
     }
 
     /// Forgets the reads so far, which a write has come after.
@@ -196,6 +208,7 @@ impl AccessTracker {
             .try_for_each(|fence| stream.order_after(fence))?;
         self.forget_reads();
         self.writer = (*stream != self.home).then(|| stream.clone());
+        self.note_change_of_streams();
         Ok(())
     }
 
@@ -224,6 +237,7 @@ impl AccessTracker {
     pub fn wait_for_all(&mut self) -> Result<(), Error> {
         self.fences().iter().try_for_each(Fence::wait)?;
         self.forget_reads();
+        self.note_change_of_streams();
         Ok(())
     }
 }

@@ -1,10 +1,12 @@
 //! The paths of an allocation and of a free.
 
-use super::{Flags, SlowPathReasons, Step, capture_of, reclaiming, record_outcome, serve};
-use crate::pool::{Class, GRANULE, Memory};
+use super::{
+    Flags, SlowPathReasons, Step, capture_of, hurrying, reclaiming, record_outcome, serve,
+};
+use crate::pool::{Class, GRANULE, Memory, Session};
 use crate::timeline::Fence;
 use crate::{Budget, Buffer, Error, Request, Reservation, Stream};
-use std::sync::atomic::Ordering::Relaxed;
+
 use stowmem_core::Block;
 use stowmem_core::internal::SharedCalls;
 
@@ -84,6 +86,15 @@ impl Stream {
     }
 
     pub(crate) fn charge(&self, request: &Request<'_>) -> Result<Option<Reservation>, Error> {
+        self.charge_by(request, Budget::try_reserve)
+    }
+
+    /// Has `reserve` charge the request's budget, if it has one, and again each time that room has been made.
+    pub(crate) fn charge_by<T>(
+        &self,
+        request: &Request<'_>,
+        reserve: impl Fn(&Budget, u64) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
         let is_due = !request.flags.contains(Flags::PREPAID);
         let Some(budget) = self.budget_for(request)?.filter(|_| is_due) else {
             return Ok(None);
@@ -99,7 +110,7 @@ impl Stream {
         if matches!(self.device_state().held.limit(), crate::Limit::Bytes(limit) if bytes > limit) {
             drop(self.device_state().held.try_reserve(bytes)?);
         }
-        reclaiming(Step::IdlePools, self, request, || budget.try_reserve(bytes)).map(Some)
+        reclaiming(Step::IdlePools, self, request, || reserve(budget, bytes)).map(Some)
     }
 
     /// Gets the memory for a request, from the cache, the pool's fast path or its slow one.
@@ -123,7 +134,12 @@ impl Stream {
     fn take_for_class(&self, request: &Request<'_>, class: Class) -> Result<Memory, Error> {
         let rounded = request.block.with_size(class.size()).on(self.timeline_id());
         let (pool, caller) = (self.pool(), self.as_caller());
-        let slowly = || pool.serve(caller, false, |it| it.alloc(rounded)).ok();
+        let alloc = |session: &mut Session<'_>| {
+            // If this fails, the request is made again in full.
+            session.may_hurry = self.device_state().evictions() > 0;
+            session.alloc(rounded)
+        };
+        let slowly = || pool.serve(caller, false, alloc).ok();
         match pool.try_alloc(&rounded).or_else(slowly) {
             Some(block) => Ok(self.0.cache.lock().hand_out(block, class, request.len())),
             // When memory is short, the rounding could be what doesn't fit.
@@ -135,35 +151,11 @@ impl Stream {
     #[inline(never)]
     fn take_slowly(&self, request: &Request<'_>) -> Result<Block, Error> {
         let block = request.block.on(self.timeline_id());
-        if let Some(outcome) = self.take_by_evicting(request, block) {
-            return outcome;
-        }
-        serve(self, request, |pool| pool.alloc(block))
-    }
-
-    /// A device that spills is always full, so there the first eviction need not wait for a search of
-    /// every hole. `None` on any other device, or if only that search or the handler could still help.
-    fn take_by_evicting(
-        &self,
-        request: &Request<'_>,
-        block: stowmem_core::Request<'_>,
-    ) -> Option<Result<Block, Error>> {
-        let evictions = || self.device_state().evictions.load(Relaxed);
-        let before = Some(evictions())
-            .filter(|&it| it > 0 && !request.flags.contains(Flags::NEVER_BLOCK))?;
-        let request = &request.with_flags(request.flags | Flags::NO_HANDLER);
-        let outcome = serve(self, request, |pool| {
-            if evictions() == before {
-                return pool.alloc_in_haste(block, true);
-            }
-            // Small victims have gone to a cache.
-            pool.drain_caches();
-            match pool.alloc_in_haste(block, true) {
-                Err(error) if error.is_out_of_memory() => pool.alloc(block),
-                outcome => outcome,
-            }
-        });
-        Some(outcome).filter(|it| !it.as_ref().is_err_and(Error::is_out_of_memory))
+        hurrying(self, request, |request, haste| {
+            serve(self, request, |pool| {
+                haste.attempt(pool, |pool| pool.alloc(block))
+            })
+        })
     }
 
     /// Frees a buffer after the work queued on this stream too. Dropping it does

@@ -79,6 +79,12 @@ impl<'a> View<'a> {
     /// [`Error::Unsupported`] unless the host can touch this memory, and
     /// [`Error::InvalidArgument`] unless it holds whole, aligned values.
     pub fn as_slice<T: Plain>(self) -> Result<&'a [T], Error> {
+        let awake = self.tracker.keep_awake(None)?;
+        self.slice_while_awake().inspect(|_| awake.lend())
+    }
+
+    /// For a caller who keeps the memory awake for as long as it uses the result.
+    pub(crate) fn slice_while_awake<T: Plain>(self) -> Result<&'a [T], Error> {
         let (values, access) = host_side(self.tracker, self.span)?;
         self.tracker.wait_for_writes()?;
         if !self.is_empty() {
@@ -97,8 +103,10 @@ impl<'a> ViewMut<'a> {
     /// # Errors
     /// As [`View::as_slice`]. Memory that is not coherent is refused, since nothing would flush it.
     pub fn into_mut_slice<T: Plain>(self) -> Result<&'a mut [T], Error> {
+        let awake = self.tracker.keep_awake(None)?;
         let mut values = pointer_to(self.tracker, self.span)?;
         self.tracker.wait_for_all()?;
+        awake.lend();
         // SAFETY: the memory is live and initialised, and any bytes are a `T`. Its
         // work has ended, and the exclusive borrow keeps more from being queued.
         Ok(unsafe { values.as_mut() })
@@ -106,6 +114,7 @@ impl<'a> ViewMut<'a> {
 
     /// Has `write` change the bytes once all queued work on them has ended, coherent or not.
     pub(crate) fn write_on_host(self, write: impl FnOnce(&mut [u8])) -> Result<(), Error> {
+        let _awake = self.tracker.keep_awake(None)?;
         host_side::<u8>(self.tracker, self.span)?;
         self.tracker.wait_for_all()?;
         let (mut bytes, access) = host_side(self.tracker, self.span)?;

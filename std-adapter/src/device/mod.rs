@@ -6,6 +6,7 @@ mod allocate;
 mod buffer;
 mod capture;
 mod event;
+mod haste;
 mod host_memory;
 mod need;
 mod observe;
@@ -19,12 +20,14 @@ mod stream_lifecycle;
 mod stream_list;
 mod trim;
 mod view;
+mod wakefulness;
 
 pub use stream_lifecycle::CaptureNotice;
 pub(crate) use stream_lifecycle::disown;
 
 pub(crate) use {access::*, access_tracker::*, capture::*, host_memory::*, recording::*};
 pub use {buffer::Buffer, event::Event, host_memory::Plain, observe::StatsScope};
+pub(crate) use {haste::hurrying, wakefulness::*};
 pub(crate) use {need::*, request::*, shortage::*, stake::Stake, stream::*, view::*};
 pub use {request::Request, shortage::Shortage, stream::Stream, view::View, view::ViewMut};
 

@@ -160,6 +160,7 @@ impl<'a> Request<'a> {
 }
 
 /// A request that owns its tag and its budget, to be made later or again.
+#[derive(Clone)]
 pub(crate) struct OwnedRequest {
     plain: Request<'static>,
     pub tag: Option<Name>,

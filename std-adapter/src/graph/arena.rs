@@ -43,11 +43,11 @@ fn reserve(home: &Stream, like: Request<'_>) -> Result<SparseBuffer, Error> {
     let most = home.backend().capacity().unwrap_or(DEFAULT_SPAN);
     let mut span = most;
     loop {
-        match home.alloc_sparse(like.with_len(span)) {
+        match home.reserve_sparse(like.with_len(span), 0) {
             Err(error) if error.is_out_of_memory() && span > SEGMENT_BYTES => span /= 2,
             Ok(probe) if span < most => {
                 drop(probe);
-                return home.alloc_sparse(like.with_len(span / 4));
+                return home.reserve_sparse(like.with_len(span / 4), 0);
             }
             outcome => return outcome,
         }
@@ -154,7 +154,7 @@ impl Arena {
     pub fn loosen(&mut self) -> Result<(), Error> {
         let mut outcome = Ok(());
         self.store = match std::mem::replace(&mut self.store, Store::Segments(Vec::new())) {
-            Store::Paged(sparse) if sparse.held_bytes() > 0 => match sparse.into_spillable() {
+            Store::Paged(sparse) if sparse.held_bytes() > 0 => match sparse.into_sleeper() {
                 Ok(sleeper) => {
                     if self.ends.is_empty() {
                         sleeper.forget_contents();

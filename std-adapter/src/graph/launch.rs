@@ -85,6 +85,8 @@ impl<'a> Launch<'a> {
         let (graph, stream) = (self.graph, self.stream);
         stream.require_same_device(&graph.pool.0.stream)?;
         stream.enter_uncaptured()?;
+        let written = self.writes.iter().map(View::from);
+        let _awake = stream.keep_all_awake(self.reads.iter().copied().chain(written))?;
         let mut pins = self.pins.pin(stream)?;
         let mut lacking = graph.footprint.clone();
         let pinned = pins.reads.iter().map(View::from);

@@ -33,8 +33,8 @@ impl Sleeper for PoolInner {
         })
     }
 
-    fn fasten(&self) {
-        self.with_state(State::fasten);
+    fn fasten(&self) -> bool {
+        self.with_state(State::fasten).is_none()
     }
 }
 

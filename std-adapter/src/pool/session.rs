@@ -42,6 +42,8 @@ pub(crate) struct Session<'a> {
     wanted: Option<Turn>,
     /// Whether it has given back the released chunks that were due, as it does before it grows.
     pub(super) has_swept: bool,
+    /// As [`PoolLock::may_hurry`].
+    pub may_hurry: bool,
     panic: Option<Box<dyn Any + Send>>,
     _delay: WakerDelay,
 }
@@ -133,6 +135,7 @@ impl<'a> Session<'a> {
             turn: None,
             wanted: None,
             has_swept: false,
+            may_hurry: false,
             panic: None,
         }
     }
@@ -239,6 +242,10 @@ impl PoolLock for Session<'_> {
     fn parts(&mut self) -> (&mut DevicePool, &mut dyn Progress) {
         let state = &mut **self;
         (&mut state.pool, &mut state.timelines)
+    }
+
+    fn may_hurry(&self) -> bool {
+        self.may_hurry
     }
 
     fn take_turn(&mut self, turn: Turn) -> Result<(), Error> {

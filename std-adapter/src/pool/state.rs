@@ -8,6 +8,7 @@ use super::timelines::{Credit, Timelines};
 use super::{Caller, DevicePool};
 use crate::timeline::{Deferred, Fence};
 use std::mem::ManuallyDrop;
+use stowmem_core::internal::Neighbours;
 use stowmem_core::{Block, Error, Mark, Progress, Timeline};
 
 /// Freed blocks that one mark can't cover, each with what its pool counts as requested
@@ -136,7 +137,9 @@ impl PoolState {
 
     /// The work on all freed blocks that is not known to have ended.
     pub fn unfinished(&self) -> Vec<Fence> {
-        let mut fences = self.timelines.on_free_blocks(&self.pool);
+        let mut fences = self
+            .timelines
+            .work_behind(self.pool.placement().free_marks());
         fences.extend(self.deferred_work());
         fences.retain(|fence| !fence.has_finished());
         fences

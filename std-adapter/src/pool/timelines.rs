@@ -9,9 +9,7 @@ use crate::timeline::{CaptureGate, Fence, StreamTimeline};
 use std::any::Any;
 use std::sync::{Arc, Weak};
 use stowmem_core::backend::RawStream;
-use stowmem_core::{
-    Backend, Block, BlockState, Budgeting, Error, MIB, Mark, Placement, Pool, Progress, Timeline,
-};
+use stowmem_core::{Backend, Block, Error, MIB, Mark, Progress, Timeline};
 
 /// How many timelines may wait for reuse before the device is waited for instead.
 /// Nothing tells us when a caller destroys a stream of their own.
@@ -202,18 +200,13 @@ impl Timelines {
         }
     }
 
-    /// The work on a pool's free blocks that is not known to have ended.
-    pub fn on_free_blocks(
-        &self,
-        pool: &Pool<impl Placement, impl Backend, impl Budgeting>,
-    ) -> Vec<Fence> {
+    /// The work that `marks` stand for, and that is not known to have ended.
+    pub fn work_behind(&self, marks: impl IntoIterator<Item = Mark>) -> Vec<Fence> {
         let mut latest = vec![0; self.slots.len()];
-        pool.walk(|block| {
-            if let BlockState::Free { mark, .. } = block.state {
-                let epoch = &mut latest[mark.timeline().index()];
-                *epoch = mark.epoch().max(*epoch);
-            }
-        });
+        for mark in marks {
+            let epoch = &mut latest[mark.timeline().index()];
+            *epoch = mark.epoch().max(*epoch);
+        }
         let fences =
             (self.slots.iter().zip(latest)).map(|(it, epoch)| Fence::at(&it.timeline, epoch));
         fences.filter(|fence| !fence.has_finished()).collect()

@@ -5,7 +5,7 @@ use crate::device::record;
 use crate::pool::{AddressRange, Chunks, Session};
 use crate::record::Action;
 use crate::timeline::Fence;
-use crate::{Error, Request, Stream};
+use crate::{Budget, Error, Request, Reservation, Stream};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,19 +15,33 @@ pub(super) struct Backing {
     chunk_bytes: u64,
     /// Those that are being backed too.
     pub backed: Ranges,
+    /// The same, widened to whole chunks.
+    needed: Ranges,
+    /// For those. `None` until a budget has been charged.
+    charge: Option<Reservation>,
     chunks: Chunks,
     /// The work on all the ranges that were let go, whoever's they were: at most one for each stream.
     past_work: Vec<Fence>,
 }
 
 impl Backing {
-    pub fn new(space: AddressRange, chunk_bytes: u64) -> Self {
+    pub fn new(space: Arc<AddressRange>, chunk_bytes: u64) -> Self {
         Self {
-            space: Arc::new(space),
+            space,
+            needed: Ranges::default(),
+            charge: None,
             chunk_bytes,
             backed: Ranges::default(),
             chunks: Chunks::new(),
             past_work: Vec::new(),
+        }
+    }
+
+    /// The same ranges at the same addresses, with no memory behind them.
+    pub fn hollow(&self) -> Self {
+        Self {
+            backed: self.backed.clone(),
+            ..Self::new(self.space.clone(), self.chunk_bytes)
         }
     }
 
@@ -62,6 +76,42 @@ impl Backing {
 
     pub fn lacking_bytes(&self, gaps: &[Range<u64>]) -> u64 {
         self.vacancies(gaps).bytes
+    }
+
+    /// Counts `gaps` as backed, unless `budget` refuses the chunks that no other range needs.
+    pub fn mark_backed(
+        &mut self,
+        gaps: &[Range<u64>],
+        budget: Option<&Budget>,
+    ) -> Result<(), Error> {
+        let mut more = Ranges::default();
+        for wide in gaps.iter().map(|gap| self.widen(gap)) {
+            self.needed.set.gaps(&wide).for_each(|it| more.insert(it));
+        }
+        if let Some(budget) = budget.filter(|_| more.bytes > 0) {
+            let mut charge = budget.try_reserve(more.bytes)?;
+            let merged = self.charge.take().map_or(Ok(()), |it| charge.merge(it));
+            debug_assert!(merged.is_ok(), "all its buffers have one budget");
+            self.charge = Some(charge);
+        }
+        more.set.into_iter().for_each(|it| self.needed.insert(it));
+        gaps.iter().for_each(|gap| self.backed.insert(gap.clone()));
+        Ok(())
+    }
+
+    /// Takes `range`, which is not empty, out of the backed ones, and refunds the chunks that no other needs.
+    fn mark_unbacked(&mut self, range: &Range<u64>) {
+        self.backed.remove(range);
+        let wide = self.widen(range);
+        self.needed.remove(&wide);
+        for end in [range.start, range.end - 1].map(|at| self.widen(&(at..at + 1))) {
+            if self.backed.set.overlaps(&end) {
+                self.needed.insert(end);
+            }
+        }
+        if let Some(charge) = &mut self.charge {
+            drop(charge.split(charge.bytes() - self.needed.bytes));
+        }
     }
 
     /// Gets the chunks that `gaps` lack. If it fails, it may have taken released ones back.
@@ -122,7 +172,7 @@ impl Backing {
             |old: &Fence| old.has_finished() || work.iter().any(|new| new.is_on(&old.timeline));
         self.past_work.retain(|old| !is_covered(old));
         self.past_work.extend(work);
-        self.backed.remove(range);
+        self.mark_unbacked(range);
         let offsets: Vec<u64> = (self.chunks.range(self.widen(range)))
             .map(|(&offset, _)| offset)
             .filter(|&offset| !self.backed.set.overlaps(&self.chunk_at(offset)))

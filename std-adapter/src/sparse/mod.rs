@@ -1,6 +1,6 @@
 //! Buffers whose addresses are reserved once, and backed range by range.
 //!
-//! S1. A buffer holds exactly the chunks that share a byte with a backed range,
+//! S1. A backing holds exactly the chunks that share a byte with a backed range,
 //!     and its budget is charged for just those.
 //! S2. Views reach only backed bytes, and borrow the buffer, so no safe call
 //!     queues work on addresses that may lose their backing first.
@@ -8,20 +8,24 @@
 //! S4. A backing's lock comes before the device's, and is not held across a wait or a spill.
 
 mod backing;
+mod lender;
 mod ranges;
 mod shared;
 
-use crate::device::{AccessTracker, Flags, OwnedRequest, Span, Step, reclaiming, record_outcome};
-use crate::pool::{AddressRange, GRANULE, pages_of};
+use crate::device::{
+    AccessTracker, Flags, OwnedRequest, Span, Step, hurrying, reclaiming, record_outcome,
+};
+use crate::pool::{AddressRange, pages_of};
 use crate::sys::{Mutex, WakerDelay};
-use crate::{Error, Request, Reservation, Stream, View, ViewMut};
+use crate::{Budget, Error, Request, Stream, View, ViewMut};
 use backing::Backing;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
-pub(crate) use {ranges::Ranges, shared::SharedPages};
+use stowmem_core::Mark;
+pub(crate) use {lender::Lender, ranges::Ranges, shared::SharedPages};
 
 /// A long range of device addresses, of which only the backed parts cost memory.
-/// Its address never changes.
+/// Its address never changes. One with a tag [sleeps](crate::Device::sleep) with it.
 ///
 /// ```
 /// use stowmem::{Device, GIB, MIB, host::Host};
@@ -37,8 +41,7 @@ pub(crate) use {ranges::Ranges, shared::SharedPages};
 /// ```
 pub struct SparseBuffer {
     pub(crate) tracker: AccessTracker,
-    /// `None` if no budget is charged.
-    pub(crate) charge: Option<Reservation>,
+
     pub(crate) flags: Flags,
     /// For its tag and its budget.
     pub(crate) request: OwnedRequest,
@@ -48,6 +51,7 @@ pub struct SparseBuffer {
 }
 
 /// Where a buffer's addresses are.
+#[derive(Clone)]
 struct Place {
     backing: Arc<Mutex<Backing>>,
     address: u64,
@@ -61,7 +65,7 @@ impl Place {
         let space = AddressRange::reserve(stream.backend(), size)?;
         Ok(Self {
             address: space.address,
-            backing: Arc::new(Mutex::new(Backing::new(space, chunk_bytes))),
+            backing: Arc::new(Mutex::new(Backing::new(Arc::new(space), chunk_bytes))),
             start: 0,
             chunk_bytes,
         })
@@ -69,27 +73,12 @@ impl Place {
 }
 
 impl Stream {
-    /// Reserves addresses for the request's length, and backs none of them. Its
-    /// tag, budget, `zeroed` and `never_block` apply each time that a range is backed.
-    ///
-    /// # Errors
-    /// [`Error::Unsupported`] on a backend with no pages, [`Error::ZeroSize`], an
-    /// alignment over the page size, or the backend's if it has too few addresses.
-    pub fn alloc_sparse<'r>(&self, request: impl Into<Request<'r>>) -> Result<SparseBuffer, Error> {
-        self.alloc_sparse_in_chunks(request, 0)
-    }
-
-    /// As [`Stream::alloc_sparse`], with backing that comes and goes `chunk_bytes`
-    /// at a time, rounded up to pages. Larger chunks take fewer driver calls.
-    ///
-    /// # Errors
-    /// As [`Stream::alloc_sparse`].
-    pub fn alloc_sparse_in_chunks<'r>(
+    /// As `alloc_sparse_in_chunks`, for a buffer that doesn't sleep by itself.
+    pub(crate) fn reserve_sparse(
         &self,
-        request: impl Into<Request<'r>>,
+        request: Request<'_>,
         chunk_bytes: u64,
     ) -> Result<SparseBuffer, Error> {
-        let request = request.into();
         if self.is_for_capture() {
             return Err(Error::Capturing);
         }
@@ -111,7 +100,7 @@ impl SparseBuffer {
         let budget = stream.budget_for(request)?;
         Ok(Self {
             tracker: AccessTracker::new(stream.clone()),
-            charge: budget.map(|budget| budget.try_reserve(0)).transpose()?,
+
             flags: request.flags,
             request: OwnedRequest::new(&request.or_budget(budget))?,
             shares_pages: false,
@@ -156,7 +145,7 @@ impl SparseBuffer {
         (self.with_backing(|it| it.backed.set.iter().cloned().collect::<Vec<_>>())).into_iter()
     }
 
-    /// The bytes of the chunks behind them, which is what its budget is charged.
+    /// The bytes of the chunks behind them, which is what its budget is charged. It is 0 while it sleeps.
     pub fn held_bytes(&self) -> u64 {
         self.with_backing(|it| it.held_bytes())
     }
@@ -168,19 +157,24 @@ impl SparseBuffer {
     /// [`Error::OutOfBounds`], [`Error::ForeignHandle`] for another device's
     /// stream, or as [`Stream::alloc`]. Then nothing more is backed.
     pub fn back(&mut self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<(), Error> {
-        self.back_with(self.flags, stream, range)
+        self.back_with(self.flags, stream, [range])
     }
 
-    /// As [`SparseBuffer::back`], with `flags` in place of its own.
+    /// As [`SparseBuffer::back`], for all or none of `ranges`, which rise, and with `flags` in place of its own.
     pub(crate) fn back_with(
         &mut self,
         flags: Flags,
         stream: &Stream,
-        range: impl RangeBounds<u64>,
+        ranges: impl IntoIterator<Item = impl RangeBounds<u64>>,
     ) -> Result<(), Error> {
-        let range = self.admit(stream, range)?;
+        let ranges = ranges.into_iter().map(|range| self.admit(stream, range));
+        let ranges: Vec<_> = ranges.collect::<Result<_, _>>()?;
+        let refusal = Error::WouldBlock { mark: Mark::IDLE };
+        let _awake =
+            (self.tracker).keep_awake(flags.contains(Flags::NEVER_BLOCK).then_some(refusal))?;
         let (gaps, chunk_bytes) = self.with_backing(|it| {
-            let gaps: Vec<_> = it.backed.set.gaps(&range).collect();
+            let gaps = ranges.iter().flat_map(|range| it.backed.set.gaps(range));
+            let gaps: Vec<_> = gaps.collect();
             let bytes = it.lacking_bytes(&gaps);
             (gaps, bytes)
         });
@@ -208,7 +202,7 @@ impl SparseBuffer {
     /// # Errors
     /// As [`SparseBuffer::back`], and [`Error::WouldBlock`] in place of a wait or a spill.
     pub fn try_back(&mut self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<(), Error> {
-        self.back_with(self.flags | Flags::NEVER_BLOCK, stream, range)
+        self.back_with(self.flags | Flags::NEVER_BLOCK, stream, [range])
     }
 
     /// Takes the backing from a range, after the work queued so far on `stream`
@@ -240,6 +234,7 @@ impl SparseBuffer {
     /// # Errors
     /// As [`SparseBuffer::view`].
     pub fn view_mut(&mut self, range: impl RangeBounds<u64>) -> Result<ViewMut<'_>, Error> {
+        self.tracker.end_loans();
         let span = self.backed_span(range)?;
         Ok(ViewMut::new(&mut self.tracker, span))
     }
@@ -271,7 +266,12 @@ impl SparseBuffer {
         }
     }
 
-    fn admit(&self, stream: &Stream, range: impl RangeBounds<u64>) -> Result<Range<u64>, Error> {
+    fn admit(
+        &mut self,
+        stream: &Stream,
+        range: impl RangeBounds<u64>,
+    ) -> Result<Range<u64>, Error> {
+        self.tracker.end_loans();
         stream.require_same_device(&self.tracker.home)?;
         stream.enter()?;
         self.offsets(range)
@@ -286,10 +286,9 @@ impl SparseBuffer {
         chunk_bytes: u64,
     ) -> Result<(), Error> {
         let mark_backed =
-            |it: &mut Backing| gaps.iter().for_each(|gap| it.backed.insert(gap.clone()));
+            |budget: Option<&Budget>| self.with_backing(|it| it.mark_backed(gaps, budget));
         if chunk_bytes == 0 && !self.shares_pages {
-            self.with_backing(mark_backed);
-            return Ok(());
+            return mark_backed(None);
         }
         let like = self.request.get().with_flags(flags | Flags::WHOLE_PAGES);
         // A neighbour may yet take the page that they share away.
@@ -299,45 +298,26 @@ impl SparseBuffer {
             chunk_bytes
         });
         let failed = |error: &Error| record_outcome(stream, &request, Err(error));
-        let charged = if self.shares_pages {
-            like.with_len(self.len.next_multiple_of(GRANULE))
-        } else {
-            request
-        };
-        let charge = stream.charge(&charged).inspect_err(failed)?;
-        if let Some((all, more)) = self.charge.as_mut().zip(charge) {
-            let merged = all.merge(more);
-            debug_assert!(merged.is_ok(), "both are of the buffer's budget");
-        }
-        self.with_backing(mark_backed);
+        let charged = stream.charge_by(&request, |budget, _| mark_backed(Some(budget)));
+        (charged.inspect_err(failed)?).map_or_else(|| mark_backed(None), Ok)?;
         let (caller, may_wait) = (stream.as_caller(), request.waits_for_turn());
-        let attempt = |backing: &mut Backing| {
-            (stream.pool()).serve(caller, may_wait, |pool| {
-                backing.hold(pool, stream, &request, gaps)
+        hurrying(stream, &request, |request, haste| {
+            let attempt = |backing: &mut Backing| {
+                (stream.pool()).serve(caller, may_wait, |pool| {
+                    haste.attempt(pool, |pool| backing.hold(pool, stream, request, gaps))
+                })
+            };
+            reclaiming(Step::QueuedWork, stream, request, || {
+                self.with_backing(attempt)
             })
-        };
-        reclaiming(Step::QueuedWork, stream, &request, || {
-            self.with_backing(attempt)
         })
         .inspect_err(failed)
     }
 
-    /// As [`Backing::let_go`], and refunds the budget.
-    fn let_go(&mut self, range: &Range<u64>) -> bool {
+    /// As [`Backing::let_go`].
+    fn let_go(&self, range: &Range<u64>) -> bool {
         let (home, request) = (&self.tracker.home, self.request.get());
-        let (has_released, held_bytes) = self.with_backing(|it| {
-            (
-                it.let_go(range, self.tracker.last_fences(), home, &request),
-                it.held_bytes(),
-            )
-        });
-        if let Some(charge) = &mut self.charge {
-            let owed = if self.shares_pages { 0 } else { held_bytes };
-            if let Some(excess @ 1..) = charge.bytes().checked_sub(owed) {
-                drop(charge.split(excess));
-            }
-        }
-        has_released
+        self.with_backing(|it| it.let_go(range, self.tracker.last_fences(), home, &request))
     }
 }
 

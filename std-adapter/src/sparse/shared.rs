@@ -28,8 +28,7 @@ impl SharedPages {
         self.backing.strong_count() > 0
     }
 
-    /// As [`Stream::alloc_sparse`], for a buffer that is backed whole or not at all. If it
-    /// shares pages, it is charged for its own length, as a plain buffer is.
+    /// As [`Stream::reserve_sparse`], for a buffer that is backed whole or not at all.
     pub fn alloc(&mut self, stream: &Stream, request: Request<'_>) -> Result<SparseBuffer, Error> {
         let page_size = pages_of(stream.backend())?.page_size();
         let (size, align) = (
@@ -40,7 +39,7 @@ impl SharedPages {
             || size / page_size >= FEWEST_PAGES_ALONE
             || align >= page_size
         {
-            return stream.alloc_sparse(request);
+            return stream.reserve_sparse(request, 0);
         }
         let start = self.used.next_multiple_of(align);
         let place = match self.backing.upgrade().filter(|_| start + size <= self.size) {

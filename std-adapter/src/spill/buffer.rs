@@ -34,7 +34,7 @@ pub struct Spillable(pub(super) Arc<Entry>);
 impl Request<'_> {
     /// Makes a spillable buffer come back to the same address every time, for captured
     /// graphs, raw pointers and [`Device::sleep`]. It needs a backend with pages.
-    /// Small ones of one tag and budget share pages, and large ones take whole pages.
+    /// Small ones of one tag and budget share pages. The budget is charged for whole pages.
     #[inline]
     pub const fn keep_address(mut self) -> Self {
         self.flags = self.flags.union(Flags::KEEP_ADDRESS);
@@ -62,7 +62,7 @@ impl Stream {
         let memory = match vacant {
             None => Memory::Block(self.alloc(request)?),
             Some(mut range) => {
-                range.back_with(request.flags | Flags::UNATTACHED, self, ..)?;
+                range.back_with(request.flags | Flags::UNATTACHED, self, [..])?;
                 Memory::Range(range)
             }
         };

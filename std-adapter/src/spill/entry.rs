@@ -25,7 +25,7 @@ pub(super) struct Entry {
     pub request: OwnedRequest,
     /// Where it always is, if it keeps its address.
     pub address: Option<u64>,
-    /// What it is charged on the device. `None` if it is sparse, since that changes.
+    /// What it is charged on the device, or its part of the pages that it shares. `None` if it is sparse, since that changes.
     pub footprint: Option<u64>,
     /// The size of the pages that it shares with others; 0 if it shares none.
     shared_page_size: u64,
@@ -205,10 +205,10 @@ impl Entry {
     /// What its copy in `tier` is charged, or else takes up, and the most that giving it up could free.
     pub fn bytes_in(&self, tier: Tier, state: &State, as_charged: bool) -> (u64, u64) {
         let bytes = match tier {
-            Tier::Device if as_charged => self.footprint.unwrap_or(state.device_bytes),
             Tier::Device if self.shared_page_size > 0 => {
                 return (self.len, self.len + 2 * self.shared_page_size);
             }
+            Tier::Device if as_charged => self.footprint.unwrap_or(state.device_bytes),
             Tier::Device => state.device_bytes,
             Tier::Host => state.stored_bytes.next_multiple_of(GRANULE),
             Tier::File => state.stored_bytes.next_multiple_of(FILE_GRANULE),

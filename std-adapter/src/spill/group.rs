@@ -111,7 +111,11 @@ impl PinSet {
         entries.sort_unstable_by_key(|entry| Arc::as_ptr(entry));
         entries.dedup_by_key(|entry| Arc::as_ptr(entry));
         let requested_bytes = (entries.iter()).fold(0, |sum: u64, entry| {
-            sum.saturating_add(entry.footprint.unwrap_or(0))
+            sum.saturating_add(
+                entry
+                    .footprint
+                    .unwrap_or_else(|| entry.state.lock().device_bytes),
+            )
         });
         let capacity_bytes = capacity_bytes(stream);
         if requested_bytes > capacity_bytes {

@@ -38,6 +38,7 @@ mod registry;
 mod resident;
 mod sleep;
 mod sparse;
+mod sparse_sleep;
 mod stats;
 mod survey;
 mod tiers;

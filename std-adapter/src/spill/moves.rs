@@ -188,8 +188,11 @@ impl Claim {
         };
         let memory = arrival.memory.as_mut().expect("it was just put there");
         if let Memory::Range(range) = memory {
-            (self.extents().0.on(Shelf::Device))
-                .try_for_each(|it| range.back_with(request.flags, copy_stream, it))?;
+            range.back_with(
+                request.flags,
+                copy_stream,
+                self.extents().0.on(Shelf::Device),
+            )?;
         }
         entry.card.stamp(entry.tiers.now());
         let held_bytes = memory.held_bytes();

@@ -27,7 +27,7 @@ pub(super) struct Goal<'a> {
     pub bytes: u64,
     /// The size and alignment of a hole that will do as well.
     pub hole: Option<(u64, u64)>,
-    /// Whose chunks those are. With `None` any victim's bytes count, wherever they lie.
+    /// Whose chunks those are. With `None` a block's bytes count wherever they lie.
     pub pool: Option<&'a SharedPool>,
     /// The size of the request.
     pub request_bytes: u64,
@@ -240,7 +240,7 @@ impl<'a, 's> Planner<'a, 's> {
                             ..(address + bytes).saturating_add(size / 2),
                     );
                 }
-                (Place::SharedPages(address), Some(_)) if whole_backing => {
+                (Place::SharedPages(address), _) if whole_backing => {
                     let page_size = self.goal.page_size;
                     let span = address / page_size * page_size
                         ..(address + bytes).next_multiple_of(page_size);
@@ -250,7 +250,7 @@ impl<'a, 's> Planner<'a, 's> {
                         .map(|start| start..start + page_size);
                     self.add_lots(pages, &tenants, &mut seen);
                 }
-                (Place::SharedPages(_), Some(_)) => continue,
+                (Place::SharedPages(_), _) => continue,
                 _ => self.lots.push(Lot {
                     victims: vec![seed],
                     freed_bytes: bytes,

@@ -3,6 +3,7 @@
 use super::entry::{Claim, Entry, Phase};
 use super::group::PinSet;
 use super::tiers::Tiers;
+use crate::sys::thread;
 use crate::{Device, Error, Name};
 use std::sync::{Arc, Weak};
 
@@ -16,13 +17,13 @@ pub enum Contents {
     Discard,
 }
 
-/// Memory of a higher layer that sleeps with a tag, by being a spillable buffer meanwhile.
+/// Memory that sleeps with a tag, by being a spillable buffer meanwhile.
 pub(crate) trait Sleeper: Send + Sync {
     /// Makes its memory a spillable buffer with that tag.
     fn loosen(&self) -> Result<(), Error>;
 
-    /// Makes it what it was, if it is on the device.
-    fn fasten(&self);
+    /// Makes it what it was, if it is on the device, and says whether it is so.
+    fn fasten(&self) -> bool;
 }
 
 impl Tiers {
@@ -48,23 +49,24 @@ impl Tiers {
 }
 
 impl Device {
-    /// Takes every spillable buffer and [graph pool](crate::GraphPool) with `tag` off the device, and
-    /// gives their memory back to the backend once the work on it has ended, with all that
+    /// Takes every spillable buffer, sparse buffer and [graph pool](crate::GraphPool) with `tag` off the device,
+    /// and gives their memory back to the backend once the work on it has ended, with all that
     /// [`Device::trim_idle`] would. Returns the sum of the lengths of those that left.
     ///
-    /// A pin wakes one buffer, and a launch or a capture one pool. Plain and sparse buffers can be
-    /// used with no pin, so they sleep only once they have been [made](crate::SparseBuffer::into_spillable) spillable.
+    /// A pin wakes one spillable buffer, any work that is given a view of it a sparse buffer, and a launch or a
+    /// capture one pool. Plain buffers stay. So does a sparse buffer that has given out a slice, until it is next
+    /// backed, released or viewed for writing, since the slice may still be in use.
     ///
     /// # Errors
     /// [`Error::Unsupported`] on a backend with no pages, [`Error::InvalidArgument`]
-    /// unless all [keep their address](crate::Request::keep_address), [`Error::Pinned`],
+    /// unless all [keep their address](crate::Request::keep_address), [`Error::Pinned`] if one is in use,
     /// [`Error::Capturing`], or the cause of a failed copy. None leaves before all have been copied.
     pub fn sleep(&self, tag: &str, contents: Contents) -> Result<u64, Error> {
         let (tiers, tag) = self.tiers_and(tag)?;
         let sleepers = tiers.sleepers(tag);
         let loosened = sleepers.iter().try_for_each(|it| it.loosen());
         let outcome = loosened.and_then(|()| self.take_off(&tagged(&tiers, tag)?, contents));
-        sleepers.iter().for_each(|it| it.fasten());
+        sleepers.iter().for_each(|it| _ = it.fasten());
         outcome
     }
 
@@ -105,12 +107,17 @@ impl Device {
     /// As [`Device::sleep`] for the tag, and as [`PinSet::pin`] for want of room.
     pub fn wake(&self, tag: &str) -> Result<(), Error> {
         let (tiers, tag) = self.tiers_and(tag)?;
-        let mut entries = tagged(&tiers, tag)?;
-        entries.retain(|entry| !entry.state.lock().writer);
-        let set = PinSet(entries.into_iter().map(|entry| (entry, false)).collect());
-        drop(set.gather(self.default_stream())?);
-        tiers.sleepers(tag).iter().for_each(|it| it.fasten());
-        Ok(())
+        loop {
+            let mut entries = tagged(&tiers, tag)?;
+            entries.retain(|entry| !entry.state.lock().writer);
+            let set = PinSet(entries.into_iter().map(|entry| (entry, false)).collect());
+            drop(set.gather(self.default_stream())?);
+            // Another thread may have evicted one since, or have it pinned for a wake of its own.
+            if (tiers.sleepers(tag).iter()).fold(true, |all, it| it.fasten() & all) {
+                return Ok(());
+            }
+            thread::yield_now();
+        }
     }
 
     fn tiers_and(&self, tag: &str) -> Result<(Arc<Tiers>, Name), Error> {

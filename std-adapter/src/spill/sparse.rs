@@ -7,6 +7,7 @@ use super::{Eviction, Spillable, Tier};
 use crate::device::Flags;
 use crate::{Device, Error, Pending, Rejected, SparseBuffer, Stream, ViewMut};
 use std::ops::{Deref, RangeBounds};
+use std::sync::Arc;
 
 /// A [`SparseBuffer`] that may leave the device while it is not pinned, and sleeps with its tag. It
 /// comes back to the same addresses, with the same ranges backed. Only those take room below the device.
@@ -40,17 +41,37 @@ impl SparseBuffer {
     /// Makes the buffer spillable where it is, with no copy.
     ///
     /// # Errors
-    /// As [`Buffer::into_spillable`](crate::Buffer::into_spillable).
+    /// As [`Buffer::into_spillable`](crate::Buffer::into_spillable), or as [`Device::wake`] if it sleeps.
     #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
-    pub fn into_spillable(self) -> Result<SpillableSparse, Rejected<Self>> {
-        let request = self.request.get().with_flags(Flags::UNATTACHED);
-        match Entry::sparse(&self.tracker.home, &request, self.address()).and_then(Entry::repaid) {
-            Ok(entry) => Ok(SpillableSparse(Spillable::around(
-                entry,
-                Memory::Range(self),
-            ))),
+    pub fn into_spillable(mut self) -> Result<SpillableSparse, Rejected<Self>> {
+        let entry = self.new_entry().and_then(Entry::repaid);
+        match entry.and_then(|entry| Ok((entry, self.tracker.keep_awake(None)?))) {
+            Ok((entry, awake)) => {
+                // For good, so that a sleep which has found the buffer already passes it over.
+                awake.lend();
+                self.tracker.wakefulness = None;
+                Ok(self.inside(entry))
+            }
             Err(error) => Err(Rejected::new(self, error)),
         }
+    }
+
+    /// As [`SparseBuffer::into_spillable`], for the length of a sleep. It never blocks.
+    #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
+    pub(crate) fn into_sleeper(self) -> Result<SpillableSparse, Rejected<Self>> {
+        match self.new_entry() {
+            Ok(entry) => Ok(self.inside(entry)),
+            Err(error) => Err(Rejected::new(self, error)),
+        }
+    }
+
+    fn new_entry(&self) -> Result<Arc<Entry>, Error> {
+        let request = self.request.get().with_flags(Flags::UNATTACHED);
+        Entry::sparse(&self.tracker.home, &request, self.address())
+    }
+
+    fn inside(self, entry: Arc<Entry>) -> SpillableSparse {
+        SpillableSparse(Spillable::around(entry, Memory::Range(self)))
     }
 }
 

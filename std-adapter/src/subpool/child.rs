@@ -180,7 +180,13 @@ impl<P: Placement> Child<P> {
 
     /// The work on all its freed pieces.
     fn work_on_freed(&self, state: &State<P>) -> Vec<Fence> {
-        let mut fences = (self.device.pool()).with_timelines(|all| all.on_free_blocks(&state.pool));
+        let mut marks = Vec::new();
+        state.pool.walk(|block| {
+            if let stowmem_core::BlockState::Free { mark, .. } = block.state {
+                marks.push(mark);
+            }
+        });
+        let mut fences = (self.device.pool()).with_timelines(|all| all.work_behind(marks));
         fences.extend(state.deferred.fences());
         fences
     }

@@ -26,9 +26,10 @@ impl Stream {
     ) -> Result<(), Error> {
         let (mut to, from) = (to.into(), from.into());
         same_length(to.len(), from.len())?;
+        let _awake = (self.keep_awake(to.tracker)?, self.keep_awake(from.tracker)?);
         let (near_to, near_from) = (self.reaches(to.tracker), self.reaches(from.tracker));
         let Ok(copies) = self.copies() else {
-            let from = from.as_slice::<u8>().map_err(for_want_of_copies)?;
+            let from = from.slice_while_awake::<u8>().map_err(for_want_of_copies)?;
             return (to.write_on_host(|to| to.copy_from_slice(from))).map_err(for_want_of_copies);
         };
         let on_host =

@@ -91,6 +91,10 @@ impl Stream {
         writes: [ViewMut<'_>; W],
         work: impl FnOnce([&[T]; R], [&mut [T]; W]) + Send + 'static,
     ) -> Result<(), Error> {
+        let _awake = (
+            self.keep_all_awake(reads.iter().copied())?,
+            self.keep_all_awake(writes.iter().map(View::from))?,
+        );
         let empty = NonNull::slice_from_raw_parts(NonNull::<T>::dangling(), 0);
         let (mut from, mut to) = (Slices([empty; R]), Slices([empty; W]));
         for (slice, view) in from.0.iter_mut().zip(reads) {

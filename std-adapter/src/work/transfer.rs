@@ -91,10 +91,13 @@ impl Stream {
         same_length(to.len() as u64, from.len())?;
         self.require_same_device(&from.tracker.home)?;
         self.enter()?;
+        let _awake = self.keep_awake(from.tracker)?;
         let mut address = self.ready_to_read(from)?;
         if self.backend().host_access().is_some() {
             self.wait_until_idle()?;
-            return from.as_slice().map(|bytes| to.copy_from_slice(bytes));
+            return from
+                .slice_while_awake()
+                .map(|bytes| to.copy_from_slice(bytes));
         }
         for piece in to.chunks_mut(STAGING_BYTES) {
             let (staging, len) = (self.staging(piece.len())?, piece.len() as u64);

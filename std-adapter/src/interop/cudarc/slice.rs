@@ -124,6 +124,7 @@ impl<T, M: Memory> Slice<T, M> {
             let why = "the memory does not hold whole, aligned values of that type";
             return Err(Error::InvalidArgument(why));
         }
+        whole.tracker.keep_awake(None)?.lend();
         let (pool, theirs) = (pool.clone(), theirs.clone());
         Ok(Streams { pool, theirs, ours }.part(memory))
     }

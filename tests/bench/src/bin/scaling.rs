@@ -17,7 +17,7 @@ const CALLS: u64 = 200;
 /// The time of one call, among so many of whatever the row names.
 type Row = fn(u64) -> Result<Duration, Error>;
 
-const ROWS: [(&str, Row); 12] = [
+const ROWS: [(&str, Row); 16] = [
     ("`back(..len)` of one more page, among pages", growing),
     (
         "`release` on a busy stream, among released pages",
@@ -37,6 +37,20 @@ const ROWS: [(&str, Row); 12] = [
     (
         "A spilling pin, among resident buffers of mixed sizes",
         mixed,
+    ),
+    ("A spilling pin, among plain buffers", |count| {
+        among_plain(count, 1, false)
+    }),
+    (
+        "A spilling pin, among holes between plain buffers",
+        |count| among_plain(count, 2, false),
+    ),
+    ("The same, of a buffer that keeps its address", |count| {
+        among_plain(count, 2, true)
+    }),
+    (
+        "A spilling pin, beside another device's buffers",
+        beside_a_sibling,
     ),
     ("A spilling pin, among tenants", |count| {
         spilling(count, true)
@@ -114,8 +128,7 @@ fn beside_pools(count: u64) -> Result<Duration, Error> {
     let pool = |_| ClassPool::builder(&stream.device()).build();
     let pools = (0..count).map(pool).collect::<Result<Vec<_>, _>>()?;
     (pools.iter()).try_for_each(|pool| pool.alloc(&stream, 256).map(drop))?;
-    let buffers = [stream.spillable_zeros(PAGE)?, stream.spillable_zeros(PAGE)?];
-    time_after(2, |at| buffers[at as usize % 2].pin(&stream).map(drop))
+    taking_turns(&stream, Request::new(PAGE))
 }
 
 /// Pins a new buffer each time, on a device with room for `count`.
@@ -143,6 +156,49 @@ fn mixed(count: u64) -> Result<Duration, Error> {
         .filter(|it| it.tier().is_none());
     time_after(2 * count, |_| {
         away.next().map_or(Ok(()), |it| it.pin(&stream).map(drop))
+    })
+}
+
+/// Two buffers take turns in the last room of a device, where every `stride`th of many small ones has been kept.
+fn among_plain(count: u64, stride: usize, keeps_address: bool) -> Result<Duration, Error> {
+    let stream = stream(Limit::Unlimited)?;
+    let plain = (0..count).map(|_| stream.alloc(Request::new(PAGE / 4).tag("plain")));
+    let plain: Vec<_> = plain.collect::<Result<_, _>>()?;
+    let mut kept: Vec<_> = plain.into_iter().step_by(stride).collect();
+    let device = stream.device();
+    (device.held_budget()).set_limit(device.stats().held_bytes);
+    kept.extend(std::iter::from_fn(|| stream.alloc(2 * PAGE).ok()));
+    (device.held_budget()).set_limit(device.stats().held_bytes + 2 * PAGE);
+    let request = Request::new(2 * PAGE);
+    taking_turns(
+        &stream,
+        if keeps_address {
+            request.keep_address()
+        } else {
+            request
+        },
+    )
+}
+
+fn beside_a_sibling(count: u64) -> Result<Duration, Error> {
+    let both = Budget::new("both", (count + 3) * PAGE)?;
+    let stream = || builder()?.1.held_within(&both).build()?.new_stream();
+    let (ours, theirs) = (stream()?, stream()?);
+    let plain = (0..count).map(|_| theirs.alloc(PAGE));
+    let _kept: Vec<_> = plain.collect::<Result<_, _>>()?;
+    taking_turns(&ours, Request::new(2 * PAGE))
+}
+
+/// Pins each of two buffers in turn, where only one fits.
+fn taking_turns(stream: &Stream, request: Request<'_>) -> Result<Duration, Error> {
+    let buffers = [
+        stream.spillable_zeros(request)?,
+        stream.spillable_zeros(request)?,
+    ];
+    time_after(4, |at| {
+        let buffer = &buffers[at as usize % 2];
+        assert_eq!(buffer.tier(), None);
+        buffer.pin(stream).map(drop)
     })
 }
 

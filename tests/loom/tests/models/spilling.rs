@@ -63,6 +63,36 @@ fn a_pin_that_races_sleep_loses_no_write() {
 }
 
 #[test]
+fn work_on_a_sparse_buffer_that_races_sleep_loses_no_write() {
+    check_with(2, || {
+        on_device(
+            LEN,
+            |it| it.spill_to_host(LEN),
+            |_, device| {
+                let stream = device.new_stream().unwrap();
+                let mut cache = stream.alloc_sparse(Request::new(LEN).tag("t")).unwrap();
+                cache.back(&stream, ..2).unwrap();
+                stream.fill(cache.view_mut(..2).unwrap(), 1).unwrap();
+                let theirs = device.clone();
+                let sleeper = spawn(move || theirs.sleep("t", Contents::Keep));
+                stream.fill(cache.view_mut(..1).unwrap(), 2).unwrap();
+                assert!(matches!(
+                    sleeper.join().unwrap(),
+                    Ok(_) | Err(Error::Pinned)
+                ));
+
+                let mut bytes = [0u8; 2];
+                stream
+                    .download(&mut bytes, cache.view(..2).unwrap())
+                    .unwrap();
+                assert_eq!(bytes, [2, 1]);
+                device.synchronize().unwrap();
+            },
+        );
+    });
+}
+
+#[test]
 fn a_pin_that_races_a_lowered_limit_loses_no_write() {
     race(Request::new(4096), |_, device| {
         device.held_budget().set_limit(0);

@@ -10,7 +10,7 @@ use stowmem::{
     Stream, Tier,
 };
 
-/// The tag of the buffers that keep their address.
+/// The tag of sparse buffers, and of the others that keep their address.
 pub(super) const SLEEPERS: &str = "sleepers";
 
 /// A step's arguments.
@@ -170,11 +170,12 @@ impl World {
         if !self.has_pages {
             return Ok(());
         }
-        let buffer = (step.stream).alloc_sparse(step.request(CAPACITY, &self.tenant))?;
+        let buffer =
+            (step.stream).alloc_sparse(step.request(CAPACITY, &self.tenant).tag(SLEEPERS))?;
         let len = buffer.len();
         let memory = match step.part {
             0 | 1 => Memory::Sparse(buffer),
-            _ => Memory::SpillableSparse(buffer.into_spillable().unwrap()),
+            _ => Memory::SpillableSparse(buffer.into_spillable().map_err(|it| it.error)?),
         };
         self.admit(step, memory, len, Part::Unbacked)
     }
@@ -287,11 +288,15 @@ impl World {
     fn convert(&mut self, step: &Step) -> Outcome {
         let index = choose!(self, step.a, Memory::Plain(_) | Memory::Sparse(_));
         let mut item = self.items.remove(index);
+        // The tiers may be too full for more, and a sleeper may find no room to wake.
         item.memory = match item.memory {
-            Memory::Plain(buffer) => {
-                Memory::Spillable(buffer.into_spillable().unwrap(), Vec::new())
-            }
-            Memory::Sparse(buffer) => Memory::SpillableSparse(buffer.into_spillable().unwrap()),
+            Memory::Plain(buffer) => (buffer.into_spillable()).map_or_else(
+                |it| Memory::Plain(it.value),
+                |it| Memory::Spillable(it, Vec::new()),
+            ),
+
+            Memory::Sparse(buffer) => (buffer.into_spillable())
+                .map_or_else(|it| Memory::Sparse(it.value), Memory::SpillableSparse),
             other => other,
         };
         self.graphs.retain(|captured| captured.item != item.id);
@@ -344,9 +349,10 @@ impl World {
         if !self.has_pages {
             return Ok(());
         }
-        let sleepers = self.items.iter().filter(|item| {
-            matches!(&item.memory, Memory::Spillable(buffer, _) if buffer.kept_address().is_some())
-        });
+        let sleepers = self
+            .items
+            .iter()
+            .filter(|item| item.paged_ranges().is_some() && item.parts != [Part::Unbacked; PARTS]);
         if step.how < 6 {
             self.device.wake(SLEEPERS)?;
             let are_awake = sleepers.clone().all(|item| item.resident_len() > 0);
@@ -358,6 +364,10 @@ impl World {
             Ok(_) => {
                 assert!(sleepers.clone().all(|item| item.resident_len() == 0));
                 assert_eq!(self.pool.held_bytes(), 0);
+                let has_sparse = sleepers
+                    .clone()
+                    .any(|item| matches!(item.memory, Memory::Sparse(_)));
+                self.counts.add("sleeps of a sparse buffer", has_sparse);
                 self.counts
                     .add("sleeps of a graph pool", !self.graphs.is_empty());
             }

@@ -32,7 +32,11 @@ impl World {
         assert!(are_apart, "{at}: {ranges:x?}");
 
         let charged = self.items.iter().filter(|item| item.charged);
-        let charges = charged.map(|item| item.charge(self.page)).sum::<u64>() + self.check_line(at);
+        let pages = charged.clone().filter_map(|item| item.pages(self.page));
+        let paged_bytes = pages.flatten().collect::<BTreeSet<_>>().len() as u64 * self.page;
+        let blocks = charged.filter(|item| item.paged_ranges().is_none());
+        let block_bytes: u64 = (blocks.map(|item| item.resident_len().next_multiple_of(256))).sum();
+        let charges = paged_bytes + block_bytes + self.check_line(at);
         assert_eq!(self.tenant.used_bytes(), charges, "{at}");
         assert!(charges <= TENANT_LIMIT, "{at}");
     }

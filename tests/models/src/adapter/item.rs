@@ -69,6 +69,7 @@ impl Item {
         match &self.memory {
             Memory::Spillable(buffer, _) if buffer.tier() != Some(Tier::Device) => 0,
             Memory::SpillableSparse(buffer) if buffer.tier() != Some(Tier::Device) => 0,
+            Memory::Sparse(buffer) if buffer.held_bytes() == 0 => 0,
             _ => self.len,
         }
     }
@@ -96,16 +97,6 @@ impl Item {
                 .flat_map(|it| it.start / page..it.end.div_ceil(page)))
             .collect(),
         )
-    }
-
-    /// What its budget is charged.
-    pub fn charge(&self, page: u64) -> u64 {
-        let rounded = self.resident_len().next_multiple_of(256);
-        let may_share = matches!(self.memory, Memory::Spillable(..)) && self.align < page;
-        let pages = self
-            .pages(page)
-            .filter(|_| !may_share || rounded >= 8 * page);
-        pages.map_or(rounded, |pages| pages.len() as u64 * page)
     }
 
     /// Gives `work` a part to read, if it is backed.
@@ -172,7 +163,7 @@ impl Item {
         };
         self.read(stream, part, |view| {
             let mut bytes = vec![!byte; view.len() as usize];
-            stream.download(&mut bytes, view)?;
+            (stream.download(&mut bytes, view)).inspect_err(assert_not_locked_in)?;
             let (id, is_whole) = (self.id, bytes == vec![byte; bytes.len()]);
             assert!(is_whole, "part {part} of item {id} is not all {byte}");
             Ok(())

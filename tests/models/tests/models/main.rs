@@ -63,7 +63,7 @@ models! {
         "waits in line", "grants after a wait", "cancelled waits", "draws on a reservation",
         "allocations in line", "allocations on a worker", "cancelled allocations",
         "moves on a worker", "pins on a worker", "KiB borrowed for exchanges",
-        "evictions for a budget", "sleeps of a graph pool",
+        "evictions for a budget", "sleeps of a graph pool", "sleeps of a sparse buffer",
     ];
 }
 

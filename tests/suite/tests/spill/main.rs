@@ -17,4 +17,5 @@ mod placing;
 mod prefetching;
 mod sleeping;
 mod sparse;
+mod sparse_sleep;
 mod tenants;

@@ -70,7 +70,7 @@ fn small_sleepers_share_pages(builder: DeviceBuilder) {
         (0..200).map(small).collect(),
         rig.filled(sleeper(1, "other"), 0),
     );
-    assert!(rig.device.stats().held_bytes <= 10 * M && budget.used_bytes() < 5 * M);
+    assert!(rig.device.stats().held_bytes <= 10 * M && budget.used_bytes() <= 8 * M);
 
     buffers[3].move_to(Tier::Host).unwrap();
     drop(buffers.pop());
@@ -89,6 +89,38 @@ fn small_sleepers_share_pages(builder: DeviceBuilder) {
         rig.assert_holds(buffer, seed);
     }
     rig.assert_holds(&other, 0);
+}
+
+#[test]
+fn small_sleepers_hold_no_more_than_their_budget() {
+    let rig = Rig::new(host().spill_to_host(16 * M));
+    let (page, tags) = (rig.device.page_size().unwrap(), ["a", "b", "c", "d", "e"]);
+    let budget = Budget::new("tenant", 2 * page).unwrap();
+    let small = |seed| rig.filled(sleeper(256, tags[seed as usize % 5]).budget(&budget), seed);
+    let buffers: Vec<_> = (0..15).map(small).collect();
+    for (seed, buffer) in (0..).zip(&buffers) {
+        rig.assert_holds(buffer, seed);
+        assert_eq!(budget.used_bytes(), 2 * page);
+        assert_eq!(rig.device.stats().handed_out_bytes, 2 * page);
+    }
+}
+
+#[test]
+fn a_sparse_buffer_that_cannot_come_back_evicts_nothing() {
+    let rig = Rig::new(host().limit(16 * M).spill_to_host(64 * M));
+    let mut cache = rig.stream.alloc_sparse(64 * M).unwrap();
+    (0..6).for_each(|at| {
+        cache
+            .back(&rig.stream, at * 8 * M..(at * 8 + 2) * M)
+            .unwrap()
+    });
+    let cache = cache.into_spillable().unwrap();
+    cache.move_to(Tier::Host).unwrap();
+    let _plain = rig.stream.alloc(8 * M).unwrap();
+    let others = [0, 1, 2, 3].map(|seed| rig.filled(2 * M, seed));
+
+    assert!(cache.pin(&rig.stream).unwrap_err().is_out_of_memory());
+    assert!(others.iter().all(|it| it.tier() == Some(Tier::Device)));
 }
 
 #[test]
