@@ -47,6 +47,8 @@ pub enum Error {
         free_bytes: u64,
         largest_free_bytes: u64,
     },
+    /// The backend may make no more of `what`, however many bytes are left.
+    OutOfHandles { what: &'static str },
     /// Evicting would make room under `budget`, but what would have to go is pinned.
     #[non_exhaustive]
     AllPinned {
@@ -115,7 +117,7 @@ impl Error {
                 ..
             } => requested_bytes <= limit_bytes,
             Self::DeviceFull { .. } | Self::Fragmented { .. } | Self::WouldBlock { .. } => true,
-            Self::AllPinned { .. } | Self::SpillFull { .. } => true,
+            Self::AllPinned { .. } | Self::SpillFull { .. } | Self::OutOfHandles { .. } => true,
             _ => false,
         }
     }
@@ -139,6 +141,7 @@ impl Error {
                 | Self::OverLimit { .. }
                 | Self::DeviceFull { .. }
                 | Self::Fragmented { .. }
+                | Self::OutOfHandles { .. }
                 | Self::AllPinned { .. }
                 | Self::SpillFull { .. }
         )
@@ -224,6 +227,9 @@ impl fmt::Display for Error {
                 f,
                 "out of {what} for spilling: {requested_bytes} bytes requested"
             ),
+            Self::OutOfHandles { what } => {
+                write!(f, "the limit on the number of {what} is reached")
+            }
             Self::Pinned => f.write_str("the buffer is pinned"),
             Self::NoRoomToGrow {
                 requested_bytes,

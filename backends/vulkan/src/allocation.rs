@@ -13,6 +13,10 @@ use stowmem_core::Error;
 /// Asking for the budget takes a system call, so an answer serves allocations for this long.
 const BUDGET_LASTS: Duration = Duration::from_millis(10);
 
+const NO_MORE_OBJECTS: Error = Error::OutOfHandles {
+    what: "VkDeviceMemory objects",
+};
+
 /// What the backend's memory of every use has in common.
 pub(crate) struct Allocator {
     pub context: Arc<Context>,
@@ -104,6 +108,9 @@ impl Allocator {
         }
         // SAFETY: the type is the device's, and the size and the count are within its limits.
         let memory = unsafe { self.context.device().allocate_memory(&info, None) };
+        if memory == Err(vk::Result::ERROR_TOO_MANY_OBJECTS) {
+            return Err(NO_MORE_OBJECTS);
+        }
         allocation.memory = self.check("vkAllocateMemory", size, memory)?;
         Ok(allocation)
     }
@@ -111,10 +118,10 @@ impl Allocator {
     /// A1, A2.
     fn count(self: &Arc<Self>, heap: usize, size: u64) -> Result<Allocation, Error> {
         let mut counts = lock(&self.counts);
-        let free_bytes = match counts.allocations < self.max_allocations {
-            true => self.room_in(&mut counts, heap, size),
-            false => 0,
-        };
+        if counts.allocations == self.max_allocations {
+            return Err(NO_MORE_OBJECTS);
+        }
+        let free_bytes = self.room_in(&mut counts, heap, size);
         if size > free_bytes {
             return Err(Error::DeviceFull {
                 requested_bytes: size,

@@ -4,8 +4,8 @@
 //! [`Pages`], [`Streams`], [`Copies`], [`Graphs`] and [`HostAccess`].
 //!
 //! Every method takes `&self`. One that fails changes nothing. A full device is
-//! [`Error::DeviceFull`] or [`Error::NeverFits`]; anything else that the driver
-//! refuses is [`Error::Backend`]. A backend never calls into the pool above it.
+//! [`Error::DeviceFull`], [`Error::NeverFits`] or [`Error::OutOfHandles`]; anything else
+//! that the driver refuses is [`Error::Backend`]. A backend never calls into the pool above it.
 
 #![allow(
     unsafe_code,

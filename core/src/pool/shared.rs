@@ -278,7 +278,7 @@ fn searching<L: PoolLock>(lock: &mut L) -> SlowPath<&mut L> {
 fn create_in_place_of_idle(lock: &mut impl PoolLock, size: u64) -> Result<Chunk, Error> {
     loop {
         let full = match SlowPath::new(&mut *lock).create_chunk(size) {
-            Err(full @ Error::DeviceFull { .. }) => full,
+            Err(full @ (Error::DeviceFull { .. } | Error::OutOfHandles { .. })) => full,
             outcome => return outcome,
         };
         let (held_bytes, mut given_back) = (lock.pool().source.held_bytes(), 0);

@@ -148,10 +148,12 @@ impl<'a> Goal<'a> {
         });
         let ceiling = device.ceiling_bytes();
         let mut spare_bytes = ceiling.saturating_sub(stats.held_bytes.current);
-        if let Some(Error::DeviceFull { free_bytes, .. } | Error::Fragmented { free_bytes, .. }) =
-            need.refusal.as_ref().map(|it| it.error)
-        {
-            spare_bytes = spare_bytes.min(free_bytes);
+        match need.refusal.as_ref().map(|it| it.error) {
+            Some(Error::DeviceFull { free_bytes, .. } | Error::Fragmented { free_bytes, .. }) => {
+                spare_bytes = spare_bytes.min(free_bytes);
+            }
+            Some(Error::OutOfHandles { .. }) => spare_bytes = 0,
+            _ => {}
         }
         goal.bytes = backing.saturating_sub(spare_bytes + idle_bytes).max(1);
         if !need.request.flags.contains(Flags::WHOLE_PAGES) && !block.has_own_region() {

@@ -8,6 +8,10 @@ use stowmem_vulkan_tests::run;
 
 /// Makes an image, binds it to memory from `stream`, and destroys it.
 fn bind_an_image(vulkan: &Vulkan, stream: &Stream) -> (Buffer, Place) {
+    try_an_image(vulkan, stream).unwrap()
+}
+
+fn try_an_image(vulkan: &Vulkan, stream: &Stream) -> Result<(Buffer, Place), Error> {
     let device = &vulkan.handles().device;
     let info = vk::ImageCreateInfo::default()
         .image_type(vk::ImageType::TYPE_2D)
@@ -20,15 +24,14 @@ fn bind_an_image(vulkan: &Vulkan, stream: &Stream) -> (Buffer, Place) {
     // SAFETY: the image outlives its needs, and the layers check the rest.
     unsafe {
         let image = device.create_image(&info, None).unwrap();
-        let memory = stream
-            .alloc(vulkan.needs_of_image(image).unwrap().request())
-            .unwrap();
+        let memory = stream.alloc(vulkan.needs_of_image(image).unwrap().request());
+        let memory = memory.inspect_err(|_| device.destroy_image(image, None))?;
         let place = vulkan.locate(memory.address()).unwrap();
         device
             .bind_image_memory(image, place.memory, place.memory_offset)
             .unwrap();
         device.destroy_image(image, None);
-        (memory, place)
+        Ok((memory, place))
     }
 }
 
@@ -71,6 +74,50 @@ fn dedicated_memory_is_never_given_to_another() {
             Err(Error::InvalidArgument(_))
         ));
     });
+}
+
+#[test]
+fn running_out_of_objects_is_named_once_the_idle_ones_are_given_back() {
+    on_pretended_device(|rig| {
+        driver(|it| it.wants_dedicated = true);
+        let vulkan = rig.join(Vulkan::builder().capacity(64 * MIB).max_allocations(4));
+        let stream = Device::new(vulkan.clone()).unwrap().new_stream().unwrap();
+        let is_named = || {
+            let error = try_an_image(&vulkan, &stream).unwrap_err();
+            assert!(error.to_string().contains("VkDeviceMemory"), "{error}");
+        };
+        drop(stream.alloc(256).unwrap());
+        let mut images = Vec::from_iter((0..4).map(|_| bind_an_image(&vulkan, &stream)));
+        is_named();
+        let refusal = stream.alloc(MIB).unwrap_err();
+        assert!(matches!(refusal, Error::OutOfHandles { .. }), "{refusal}");
+        images.pop();
+        drop(stream.alloc(MIB).unwrap());
+        driver(|it| it.failure = Some(vk::Result::ERROR_TOO_MANY_OBJECTS));
+        is_named();
+        driver(|it| it.failure = None);
+        bind_an_image(&vulkan, &stream);
+    });
+}
+
+#[test]
+fn buffers_spill_when_images_have_taken_the_other_objects() {
+    for pages in [false, true] {
+        on_pretended_device(|rig| {
+            driver(|it| it.wants_dedicated = true);
+            let settings = Vulkan::builder().capacity(64 * MIB).max_allocations(32);
+            let vulkan = rig.join(settings.pages(pages && rig.handles.has_sparse_buffers));
+            let device = Device::builder(vulkan.clone()).spill_to_dir(std::env::temp_dir());
+            let stream = device.build().unwrap().new_stream().unwrap();
+            let first = stream.alloc_spillable(2 * MIB).unwrap();
+            // It has a copy in the file, since staging one would take an object too.
+            first.move_to(stowmem::Tier::File).unwrap();
+            drop(first.pin(&stream).unwrap());
+            let images = std::iter::from_fn(|| try_an_image(&vulkan, &stream).ok());
+            assert!(Vec::from_iter(images).len() >= 30);
+            assert_ne!(first.tier(), Some(stowmem::Tier::Device));
+        });
+    }
 }
 
 #[test]
