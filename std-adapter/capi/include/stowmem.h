@@ -1322,6 +1322,7 @@ stowmem_status stowmem_vulkan_record(const struct stowmem_stream *stream,
 
 // Gives a timeline semaphore, and the value that it has once the stream's work so far has ended,
 // for a submission of your own to wait for. The semaphore lives as long as the stream.
+// It blocks while a host task holds the stream back.
 stowmem_status stowmem_vulkan_signal(const struct stowmem_stream *stream,
                                      struct VkSemaphore_T **semaphore,
                                      uint64_t *value);

@@ -32,6 +32,7 @@ pub unsafe extern "C" fn stowmem_vulkan_record(
 
 /// Gives a timeline semaphore, and the value that it has once the stream's work so far has ended,
 /// for a submission of your own to wait for. The semaphore lives as long as the stream.
+/// It blocks while a host task holds the stream back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_vulkan_signal(
     stream: Option<&stowmem_stream>,
