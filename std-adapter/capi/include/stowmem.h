@@ -6,6 +6,9 @@
 // closed; with any other handle, that is `STOWMEM_BAD_HANDLE`. Start each struct as
 // `{.size = sizeof(it)}`, so that it can grow in later versions. No callback may throw or jump out.
 //
+// Calls on one buffer, spillable buffer, reservation or graph take turns, unless both only read it.
+// So even a call that never waits for a stream waits for another thread's, such as a download.
+//
 // A null `cudaStream_t` is always the legacy default stream. If you build with per-thread
 // default streams, pass `cudaStreamPerThread` in its place.
 
@@ -232,7 +235,8 @@ typedef void (*stowmem_task)(void *context);
 // Each function is passed `context`, may be called from any thread at any time, and may not call
 // stowmem. One that fails changes nothing, and returns `STOWMEM_OUT_OF_MEMORY` for a full device,
 // `STOWMEM_RUINED` if every later call will fail too, `STOWMEM_UNSUPPORTED`, `STOWMEM_CAPTURING`,
-// or any other nonzero code, which the message will quote. Address 0 is never memory. Streams,
+// or any other nonzero code, which the message will quote. When `acquire`, `reserve`, `create_chunk`
+// or `map` is out of memory, stowmem makes room and tries again. Address 0 is never memory. Streams,
 // events, graphs and chunks are numbers of your choice.
 typedef struct stowmem_backend {
   // Set this to `sizeof` the struct.
@@ -257,7 +261,7 @@ typedef struct stowmem_backend {
   // Optional. The bytes that the device could give now, if others share it.
   uint64_t (*available_bytes)(void *context);
   // Optional. The host's pointer to an address, if the host can load and store there.
-  // Adjacent addresses give adjacent pointers, aligned as they are.
+  // Adjacent addresses give adjacent pointers, aligned as they are, and never null.
   void *(*host_pointer)(void *context, uint64_t address);
   // Optional. A backend with `host_pointer` and no `flush`, for the host memory that this device copies to
   // and from. The host tier needs it.
@@ -809,7 +813,7 @@ stowmem_status stowmem_buffer_realloc(const struct stowmem_buffer *buffer,
                                       const struct stowmem_request *request);
 
 // Frees the memory, or ends the pin, after the work queued on the streams that used it.
-// It never waits for them. Null is ignored.
+// It never waits for them, only for another thread's call on this buffer. Null is ignored.
 stowmem_status stowmem_buffer_close(struct stowmem_buffer *buffer);
 
 // Reads the buffer's address and length.
@@ -832,7 +836,8 @@ stowmem_status stowmem_buffer_into_pointer(struct stowmem_buffer *buffer, void *
 // to read the range through. `STOWMEM_UNSUPPORTED` unless the host can touch the memory.
 stowmem_status stowmem_host_reads(struct stowmem_range range, const void **out);
 
-// As `stowmem_host_reads`, to write. It waits for work that reads too.
+// As `stowmem_host_reads`, to write. It waits for work that reads too. Memory that is not coherent
+// is `STOWMEM_UNSUPPORTED` as well, since nothing would flush it: use `stowmem_stream_upload`.
 stowmem_status stowmem_host_writes(struct stowmem_range range, void **out);
 
 // Opens a device of its own, apart from those of `stowmem_malloc`. Null options
@@ -842,6 +847,9 @@ stowmem_status stowmem_device_open(const struct stowmem_device_options *options,
 
 // Opens the pool of host memory that the device copies to and from without blocking: pinned
 // memory, on CUDA. Its buffers go into `stowmem_stream_copy` on the first device's streams.
+//
+// Every call gives a handle to the same pool. Its live allocations refuse only the closing of the
+// last among those handles and the device's.
 stowmem_status stowmem_device_open_host_memory(const struct stowmem_device *device,
                                                struct stowmem_device **out);
 
@@ -970,8 +978,8 @@ stowmem_status stowmem_device_announce_capture(const struct stowmem_device *devi
 stowmem_status stowmem_capture_notice_close(struct stowmem_capture_notice *notice);
 
 // As `stowmem_stream_alloc`, for `count` elements of `size` bytes, all zero. Memory that the host
-// can touch is zero when this returns, for which it waits for the stream's queued work. Other
-// memory is filled in stream order.
+// can touch is zero when this returns, for which it waits for the stream's queued work: with
+// `STOWMEM_REQUEST_NEVER_BLOCK`, such work is `STOWMEM_WOULD_BLOCK`. Other memory is filled in stream order.
 stowmem_status stowmem_stream_calloc(const struct stowmem_stream *stream,
                                      size_t count,
                                      size_t size,
@@ -979,8 +987,8 @@ stowmem_status stowmem_stream_calloc(const struct stowmem_stream *stream,
                                      void **out);
 
 // Gives the allocation at `*ptr` a length of `bytes`, and keeps as much of its contents as fits.
-// It stays in place if it can. Otherwise it moves, with its tag and budget unless `request` names
-// others, and `*ptr` is changed. Null is an allocation of 0 bytes, before or after.
+// It stays in place if it can, and keeps its tag and budget. If it can't, or `request` names others,
+// it moves, and `*ptr` is changed. Null is an allocation of 0 bytes, before or after.
 //
 // Memory that the host can touch is ready when this returns, as with `stowmem_stream_calloc`.
 // Other memory is copied in stream order. After a failure, `*ptr` is still yours.
@@ -1026,7 +1034,8 @@ stowmem_status stowmem_plan_check(const struct stowmem_plan_problem *problem,
 
 // Allocates `size` bytes of a CUDA device, aligned to 256, for use on `stream`.
 // Null means failure, and `stowmem_last_error` says why. A size of 0 gets an
-// address of its own. The settings come from `STOWMEM_CONF`.
+// address of its own. The settings come from `STOWMEM_CONF`. Inside a task, this and the calls
+// like it, `stowmem_free` too, fail with `STOWMEM_IN_CALLBACK`.
 //
 // # Safety
 // `stream` is null or a live stream of the device.
@@ -1098,9 +1107,12 @@ stowmem_status stowmem_scratch_get_stats(const struct stowmem_scratch *scratch,
                                          struct stowmem_scratch_stats *out);
 
 // Has `handler` called, at most 16 times a request, when nothing else can serve one. Null removes
-// it, as closing the device does; either waits for the calls under way. It runs on any thread
-// with no lock held, and may allocate, free, close buffers and wait for other threads. Closing a
-// device, a stream or a budget, or changing what a call is using, gives `STOWMEM_IN_CALLBACK`.
+// it, as closing the device does; either waits for the calls under way. It runs on any thread,
+// and may allocate, free and close buffers. Closing a device, a stream or a budget, or changing what
+// a call is using, gives `STOWMEM_IN_CALLBACK`.
+//
+// It may wait for other threads, but not for one that uses a buffer or a spillable buffer of the call
+// that ran short, as `stowmem_sparse_back` or `stowmem_buffer_realloc` has: that thread waits for the call.
 stowmem_status stowmem_device_set_shortage_handler(const struct stowmem_device *device,
                                                    stowmem_shortage_handler handler,
                                                    void *context);
@@ -1182,7 +1194,7 @@ stowmem_status stowmem_spillable_hint(const struct stowmem_spillable *spillable,
 // Gives the move's status, or `STOWMEM_TIMED_OUT` if it still goes on after `timeout_ms`.
 stowmem_status stowmem_pending_wait(const struct stowmem_pending *pending, uint64_t timeout_ms);
 
-// Gives up the handle, without waiting for the move. Null is ignored.
+// Gives up the handle, without waiting for the move. Other threads' waits for it go on. Null is ignored.
 stowmem_status stowmem_pending_close(struct stowmem_pending *pending);
 
 // Keeps the buffer on the device for work on `stream`, until the pin is closed, which it can be
@@ -1314,7 +1326,7 @@ stowmem_status stowmem_vulkan_alloc_for(const struct stowmem_stream *stream,
 
 // Queues the commands that `record` records, before this returns. They come after the stream's
 // earlier work and before its later work, with no barrier from you. `record` leaves the command
-// buffer recording, and can use no handle of stowmem's: locate your memory first.
+// buffer recording, and can't call stowmem: locate your memory first.
 stowmem_status stowmem_vulkan_record(const struct stowmem_stream *stream,
                                      void (*record)(void *context,
                                                     struct VkCommandBuffer_T *commands),
@@ -1334,7 +1346,7 @@ stowmem_status stowmem_vulkan_wait(const struct stowmem_stream *stream,
                                    uint64_t value);
 
 // Calls `task(context)` while stowmem keeps off the device's queues, so that it can submit or
-// present on them. It can use no handle of stowmem's.
+// present on them. It can't call stowmem.
 stowmem_status stowmem_vulkan_with_queues(const struct stowmem_device *device,
                                           stowmem_task task,
                                           void *context);
@@ -1407,7 +1419,7 @@ stowmem_status stowmem_stream_download(const struct stowmem_stream *stream,
                                        struct stowmem_range from);
 
 // Queues `task(context)` on the host, usually on another thread, in the stream's order. It
-// must not call the driver, and its calls on stowmem's handles give `STOWMEM_IN_CALLBACK`.
+// must not call the driver, and `stowmem_malloc`, its like and every call on a handle give `STOWMEM_IN_CALLBACK`.
 stowmem_status stowmem_stream_run(const struct stowmem_stream *stream,
                                   stowmem_task task,
                                   void *context);

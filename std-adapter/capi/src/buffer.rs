@@ -5,11 +5,11 @@ use crate::device::{device_of, stowmem_device};
 use crate::handle::{Kind, close, create, replace, with, with_mut};
 use crate::memory::{request_of, stowmem_request};
 use crate::process::{lock, process};
-use crate::status::{Failure, STOWMEM_PINNED, guard, stowmem_status};
+use crate::status::{Failure, STOWMEM_PINNED, STOWMEM_UNSUPPORTED, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use std::ffi::c_void;
 use stowmem::{
-    Buffer, Piece, PinMut, PinRef, SparseBuffer, SparsePinMut, SparsePinRef, View, ViewMut,
+    Buffer, Error, Piece, PinMut, PinRef, SparseBuffer, SparsePinMut, SparsePinRef, View, ViewMut,
 };
 
 /// Device memory that is freed in stream order when it is closed. The calls that take one
@@ -158,7 +158,7 @@ pub unsafe extern "C" fn stowmem_buffer_realloc(
 }
 
 /// Frees the memory, or ends the pin, after the work queued on the streams that used it.
-/// It never waits for them. Null is ignored.
+/// It never waits for them, only for another thread's call on this buffer. Null is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_buffer_close(buffer: *mut stowmem_buffer) -> stowmem_status {
     close(buffer)
@@ -246,14 +246,20 @@ pub unsafe extern "C" fn stowmem_host_reads(
     guard(|| unsafe { give(out, || Ok(with(range.buffer, pointer)?.cast())) })
 }
 
-/// As `stowmem_host_reads`, to write. It waits for work that reads too.
+/// As `stowmem_host_reads`, to write. It waits for work that reads too. Memory that is not coherent
+/// is `STOWMEM_UNSUPPORTED` as well, since nothing would flush it: use `stowmem_stream_upload`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_host_writes(
     range: stowmem_range,
     out: *mut *mut c_void,
 ) -> stowmem_status {
-    let pointer = |buffer: &mut stowmem_buffer| {
-        Ok(buffer.view_mut(range)?.into_mut_slice::<u8>()?.as_mut_ptr())
+    let pointer = |buffer: &mut stowmem_buffer| match buffer.view_mut(range)?.into_mut_slice::<u8>()
+    {
+        Err(Error::Unsupported(_)) => Err(Failure::new(
+            STOWMEM_UNSUPPORTED,
+            "the memory has no access from the host, or is not coherent: use stowmem_stream_upload",
+        )),
+        bytes => Ok(bytes?.as_mut_ptr()),
     };
     // SAFETY: A3.
     guard(|| unsafe { give(out, || Ok(with_mut(range.buffer, pointer)?.cast())) })

@@ -8,13 +8,13 @@ use crate::process::{Birth, process};
 use crate::record::recording_of;
 use crate::shortage::HandlerSlot;
 use crate::status::{Failure, guard, stowmem_status};
-use crate::trusted::TrustedStreams;
 use crate::vulkan::{VulkanDriver, stowmem_vulkan_options};
 use std::ffi::{c_char, c_int};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use stowmem::backend::HostAccess;
 use stowmem::cuda::{Cuda, Source};
 use stowmem::host::Host;
-use stowmem::{Device, DeviceBuilder, Error};
+use stowmem::{Backend, Device, DeviceBuilder, Error};
 use stowmem_vulkan::Vulkan;
 
 /// A CUDA device, with virtual memory if it has that.
@@ -51,7 +51,9 @@ pub struct stowmem_device {
     pub(crate) handler: Option<HandlerSlot>,
     /// Whether it is one of those behind `stowmem_malloc`, which are never closed.
     pub(crate) is_plugin: bool,
-    pub(crate) trusted_streams: TrustedStreams,
+    /// The device's pool of host memory, once it is opened. The device's handle and each of the
+    /// pool's share it, and any one of them keeps that memory valid.
+    host_pool: Arc<OnceLock<Device>>,
     birth: Birth,
     pub(crate) driver: Driver,
 }
@@ -70,6 +72,17 @@ pub(crate) enum Driver {
 impl Driver {
     pub fn is_host(&self) -> bool {
         matches!(self, Self::Host)
+    }
+
+    /// Whether the host can write the memory that its streams queue work on. A pool queues none.
+    pub fn has_coherent_memory(&self) -> bool {
+        let access = match self {
+            Self::Host => return true,
+            Self::Custom(custom) => custom.host_access(),
+            Self::Vulkan(driver) => driver.backend.host_access(),
+            Self::Cuda(_) | Self::Pool => None,
+        };
+        access.is_some_and(HostAccess::is_coherent)
     }
 
     pub fn vulkan(&self) -> Option<&Vulkan> {
@@ -133,10 +146,20 @@ impl stowmem_device {
             device,
             handler,
             is_plugin: false,
-            trusted_streams: TrustedStreams::new(),
+            host_pool: Arc::default(),
             birth: Birth::now(),
             driver,
         }
+    }
+
+    /// The allocations that only this handle keeps valid.
+    fn dependents(&self) -> u64 {
+        let is_last = Arc::strong_count(&self.host_pool) == 1;
+        let host_pool = self.host_pool.get().filter(|_| is_last);
+        let own = (!matches!(self.driver, Driver::Pool)).then_some(&self.device);
+        (own.iter().chain(&host_pool))
+            .map(|it| it.stats().buffers)
+            .sum()
     }
 
     pub(crate) fn add_peer(&self, peer: c_int) -> Result<(), Failure> {
@@ -295,14 +318,22 @@ pub unsafe extern "C" fn stowmem_device_open(
 
 /// Opens the pool of host memory that the device copies to and from without blocking: pinned
 /// memory, on CUDA. Its buffers go into `stowmem_stream_copy` on the first device's streams.
+///
+/// Every call gives a handle to the same pool. Its live allocations refuse only the closing of the
+/// last among those handles and the device's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_open_host_memory(
     device: Option<&stowmem_device>,
     out: *mut *mut stowmem_device,
 ) -> stowmem_status {
     let open = || {
-        let pool = device_of(device)?.host_memory()?;
-        Ok(stowmem_device::new(pool, Driver::Pool, None))
+        let owner = admitted(device)?;
+        let pool = owner.device.host_memory()?;
+        owner.host_pool.get_or_init(|| pool.clone());
+        Ok(stowmem_device {
+            host_pool: owner.host_pool.clone(),
+            ..stowmem_device::new(pool, Driver::Pool, None)
+        })
     };
     // SAFETY: A3.
     guard(|| unsafe { give_handle(out, open) })
@@ -317,7 +348,7 @@ pub unsafe extern "C" fn stowmem_device_close(device: *mut stowmem_device) -> st
         let Some(handle) = unsafe { device.as_ref() }.filter(|handle| !handle.is_plugin) else {
             return Ok(());
         };
-        let live = device_of(Some(handle))?.stats().buffers;
+        let live = admitted(Some(handle))?.dependents();
         refuse_in_handler()?;
         if live > 0 {
             return Err(Failure::invalid(format!(

@@ -1,15 +1,19 @@
 //! What programs that are used to `malloc` expect beside it.
 
-use crate::args::{give, required};
-use crate::device::{device_of, stowmem_device};
-use crate::memory::{STOWMEM_REQUEST_NEVER_BLOCK, flags_of, request_of, stowmem_request};
+use crate::args::{give, read, required};
+use crate::device::{Driver, device_of, stowmem_device};
+use crate::memory::{
+    STOWMEM_REQUEST_NEVER_BLOCK, STOWMEM_REQUEST_ZEROED, flags_of, request_of, stowmem_request,
+};
 use crate::process::{lock, process};
 use crate::status::{Failure, STOWMEM_OUT_OF_MEMORY, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use stowmem::core::Mark;
-use stowmem::{Error, MIB, Request, Stream};
+use stowmem::internal::StreamInternals;
+use stowmem::{Buffer, Error, MIB, Request, Stream};
 
 pub(crate) fn product(count: usize, size: usize) -> Result<usize, Failure> {
     count.checked_mul(size).ok_or_else(|| {
@@ -28,24 +32,32 @@ fn clear(bytes: &mut [u8], is_committed_lazily: bool) {
     (pages.filter(|page| **page != PAGE[..page.len()])).for_each(|page| page.fill(0));
 }
 
-pub(crate) fn alloc_cleared(
-    stream: &Stream,
-    request: Request<'_>,
-    is_on_host: bool,
-) -> Result<u64, Error> {
-    let mut buffer = stream.alloc(request)?;
-    match buffer.as_mut_slice() {
-        Ok(bytes) => clear(bytes, is_on_host),
-        // The second is for a graph's temporary.
-        Err(Error::Unsupported(_) | Error::InvalidArgument(_)) => stream.fill(&mut buffer, 0)?,
-        Err(error) => return Err(error),
+/// Zeroes a new buffer of `stream`, and gives it up for its address.
+pub(crate) fn cleared(stream: &Stream, mut buffer: Buffer, driver: &Driver) -> Result<u64, Error> {
+    // The host can't touch a graph's temporary.
+    match (!stream.is_captured_by_pool()).then(|| buffer.as_mut_slice()) {
+        Some(Ok(bytes)) => clear(bytes, driver.is_host()),
+        None | Some(Err(Error::Unsupported(_))) => stream.fill(&mut buffer, 0)?,
+        Some(Err(error)) => return Err(error),
     }
     Ok(buffer.into_raw())
 }
 
+/// Fails if a request may never block, and the host would wait for the stream to touch its memory.
+fn refuse_if_busy(handle: &stowmem_stream, flags: u64) -> Result<(), Failure> {
+    let stream = stream_of(Some(handle))?;
+    let must_be_idle = flags & STOWMEM_REQUEST_NEVER_BLOCK != 0
+        && handle.driver.has_coherent_memory()
+        && !stream.is_captured_by_pool();
+    if must_be_idle && !stream.is_idle()? {
+        Err(Error::WouldBlock { mark: Mark::IDLE })?;
+    }
+    Ok(())
+}
+
 /// As `stowmem_stream_alloc`, for `count` elements of `size` bytes, all zero. Memory that the host
-/// can touch is zero when this returns, for which it waits for the stream's queued work. Other
-/// memory is filled in stream order.
+/// can touch is zero when this returns, for which it waits for the stream's queued work: with
+/// `STOWMEM_REQUEST_NEVER_BLOCK`, such work is `STOWMEM_WOULD_BLOCK`. Other memory is filled in stream order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_stream_calloc(
     stream: Option<&stowmem_stream>,
@@ -57,13 +69,15 @@ pub unsafe extern "C" fn stowmem_stream_calloc(
     // SAFETY: A3.
     guard(|| unsafe {
         give(out, || {
-            let is_on_host = stream.is_some_and(|stream| stream.driver.is_host());
-            let stream = stream_of(stream)?;
-            if flags_of(request)? & STOWMEM_REQUEST_NEVER_BLOCK != 0 && !stream.is_idle()? {
-                Err(Error::WouldBlock { mark: Mark::IDLE })?;
-            }
-            let request = request_of(product(count, size)?, request)?;
-            Ok(alloc_cleared(stream, request, is_on_host)? as *mut c_void)
+            let (handle, stream) = (required(stream, "the stream")?, stream_of(stream)?);
+            let mut options = read(request)?;
+            // A queued fill would only be one more thing to wait for.
+            options.flags &= !STOWMEM_REQUEST_ZEROED;
+            options.size = size_of_val(&options);
+            let buffer = stream.alloc(request_of(product(count, size)?, &options)?)?;
+            // Only now, since the allocation may have made the stream wait for another.
+            refuse_if_busy(handle, options.flags)?;
+            Ok(cleared(stream, buffer, &handle.driver)? as *mut c_void)
         })
     })
 }
@@ -74,25 +88,27 @@ pub unsafe extern "C" fn stowmem_stream_calloc(
 /// If the address is out, it is the caller's to change.
 pub(crate) unsafe fn reallocate(
     stream: &Stream,
-    address: &Cell<u64>,
+    address: &Cell<*mut c_void>,
     request: Request<'_>,
 ) -> Result<(), Error> {
     // SAFETY: the caller's promise.
-    let mut buffer = unsafe { stream.device().buffer_from_raw(address.get()) }?;
-    let outcome = stream.reallocate(&mut buffer, request).and_then(|()| {
+    let mut buffer = unsafe { stream.device().buffer_from_raw(address.get() as u64) }?;
+    // Unwinding would free the caller's memory.
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        stream.reallocate(&mut buffer, request)?;
         // A copy that ran later would undo what the host writes next.
         match buffer.as_mut_slice::<u8>() {
             Ok(_) | Err(Error::Unsupported(_)) => Ok(()),
             Err(error) => Err(error),
         }
-    });
-    address.set(buffer.into_raw());
-    outcome
+    }));
+    address.set(buffer.into_raw() as *mut c_void);
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// Gives the allocation at `*ptr` a length of `bytes`, and keeps as much of its contents as fits.
-/// It stays in place if it can. Otherwise it moves, with its tag and budget unless `request` names
-/// others, and `*ptr` is changed. Null is an allocation of 0 bytes, before or after.
+/// It stays in place if it can, and keeps its tag and budget. If it can't, or `request` names others,
+/// it moves, and `*ptr` is changed. Null is an allocation of 0 bytes, before or after.
 ///
 /// Memory that the host can touch is ready when this returns, as with `stowmem_stream_calloc`.
 /// Other memory is copied in stream order. After a failure, `*ptr` is still yours.
@@ -106,10 +122,9 @@ pub unsafe extern "C" fn stowmem_stream_realloc(
     // SAFETY: A3, and the memory is the caller's to change.
     guard(|| unsafe {
         let ptr = required(ptr.as_mut(), "the pointer's address")?;
-        let address = Cell::new(*ptr as u64);
-        let outcome = reallocate(stream_of(stream)?, &address, request_of(bytes, request)?);
-        *ptr = address.get() as *mut c_void;
-        Ok(outcome?)
+        refuse_if_busy(required(stream, "the stream")?, flags_of(request)?)?;
+        let (stream, request) = (stream_of(stream)?, request_of(bytes, request)?);
+        Ok(reallocate(stream, Cell::from_mut(ptr), request)?)
     })
 }
 

@@ -3,14 +3,16 @@
 //! Their devices are opened at first use, from `STOWMEM_CONF`, and never closed.
 
 use crate::args::give;
+use crate::callback::refuse_if_sealed;
 use crate::device::stowmem_device;
-use crate::malloc_family::{alloc_cleared, product, reallocate};
+use crate::malloc_family::{cleared, product, reallocate};
 use crate::memory::{request_of, stowmem_request};
 use crate::process::{lock, process};
 use crate::status::{
     Failure, STOWMEM_CAPTURING, STOWMEM_FORKED, STOWMEM_UNKNOWN_POINTER, catch, guard,
     stowmem_status,
 };
+use crate::trusted::TrustedStreams;
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -18,8 +20,17 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use stowmem::internal::{DeviceInternals, StreamInternals};
 use stowmem::{Error, RawStream, Stream};
 
+struct Plugin {
+    handle: stowmem_device,
+    trusted_streams: TrustedStreams,
+}
+
 /// Each is null, or a box that is never freed: stored with release, and loaded with acquire.
-static DEVICES: [AtomicPtr<stowmem_device>; 64] = [const { AtomicPtr::new(null_mut()) }; 64];
+type Plugins = [AtomicPtr<Plugin>; 64];
+
+static OPENED: Plugins = [const { AtomicPtr::new(null_mut()) }; 64];
+/// What the fast path sees: a copy of those, or none during a [`Detour`].
+static PUBLISHED: Plugins = [const { AtomicPtr::new(null_mut()) }; 64];
 /// Whether a parent had opened any of them.
 static HAS_INHERITED: AtomicBool = AtomicBool::new(false);
 
@@ -30,14 +41,45 @@ thread_local! {
     static RECENT: RefCell<Vec<(c_int, RawStream, Stream)>> = const { RefCell::new(Vec::new()) };
 }
 
-#[inline]
+/// While one lives, every call goes to `open`, which refuses those of a sealed callback. That
+/// spares the fast path a check of its own.
+pub(crate) struct Detour(());
+
+impl Detour {
+    pub fn begin() -> Self {
+        publish(1);
+        Self(())
+    }
+}
+
+impl Drop for Detour {
+    fn drop(&mut self) {
+        publish(-1);
+    }
+}
+
+fn publish(more_detours: isize) {
+    let mut detours = lock(&process().detours);
+    // A child that was forked in a callback ends a detour that it never counted.
+    *detours = detours.saturating_add_signed(more_detours);
+    for (published, opened) in PUBLISHED.iter().zip(&OPENED) {
+        let plugin = (*detours == 0).then(|| opened.load(Ordering::Acquire));
+        published.store(plugin.unwrap_or_default(), Ordering::Release);
+    }
+}
+
 pub(crate) fn device(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
-    let known = DEVICES.get(ordinal as usize).and_then(device_in);
+    Ok(&plugin(ordinal)?.handle)
+}
+
+#[inline]
+fn plugin(ordinal: c_int) -> Result<&'static Plugin, Failure> {
+    let known = PUBLISHED.get(ordinal as usize).and_then(plugin_in);
     known.map_or_else(|| open(ordinal), Ok)
 }
 
 #[inline]
-fn device_in(slot: &AtomicPtr<stowmem_device>) -> Option<&'static stowmem_device> {
+fn plugin_in(slot: &AtomicPtr<Plugin>) -> Option<&'static Plugin> {
     // SAFETY: it is null, or lives for good.
     unsafe { slot.load(Ordering::Acquire).as_ref() }
 }
@@ -45,7 +87,7 @@ fn device_in(slot: &AtomicPtr<stowmem_device>) -> Option<&'static stowmem_device
 /// Makes a child that has just been forked open devices of its own. The calls below then need no
 /// check for a fork.
 pub(crate) fn forget_inherited() {
-    for slot in &DEVICES {
+    for slot in OPENED.iter().chain(&PUBLISHED) {
         if !slot.swap(null_mut(), Ordering::Relaxed).is_null() {
             HAS_INHERITED.store(true, Ordering::Relaxed);
         }
@@ -58,21 +100,29 @@ pub(crate) fn forget_inherited() {
 }
 
 #[cold]
-fn open(ordinal: c_int) -> Result<&'static stowmem_device, Failure> {
-    let slot = DEVICES
+fn open(ordinal: c_int) -> Result<&'static Plugin, Failure> {
+    refuse_if_sealed()?;
+    let slot = OPENED
         .get(ordinal as usize)
         .ok_or_else(|| Failure::invalid(format!("device {ordinal} is not from 0 to 63")))?;
-    let _opening = lock(&process().opening);
-    if let Some(device) = device_in(slot) {
-        return Ok(device);
+    if let Some(plugin) = plugin_in(slot) {
+        return Ok(plugin);
     }
-    let mut device = crate::embedding::plugin_conf()
+    let _opening = lock(&process().opening);
+    if let Some(plugin) = plugin_in(slot) {
+        return Ok(plugin);
+    }
+    let mut handle = crate::embedding::plugin_conf()
         .and_then(|conf| conf.open(ordinal))
         .map_err(Failure::shown_once)?;
-    device.is_plugin = true;
-    let device = &*Box::leak(Box::new(device));
-    slot.store(std::ptr::from_ref(device).cast_mut(), Ordering::Release);
-    Ok(device)
+    handle.is_plugin = true;
+    let plugin = &*Box::leak(Box::new(Plugin {
+        handle,
+        trusted_streams: TrustedStreams::new(),
+    }));
+    slot.store(std::ptr::from_ref(plugin).cast_mut(), Ordering::Release);
+    publish(0);
+    Ok(plugin)
 }
 
 /// Runs `call` on one of the caller's streams.
@@ -97,11 +147,11 @@ unsafe fn on_foreign<T>(
         Ok(Some(Err(Error::StaleHandle | Error::Capturing)) | None) | Err(_) => {}
         Ok(Some(outcome)) => return Ok(outcome?),
     }
-    let device = device(ordinal)?;
+    let plugin = plugin(ordinal)?;
     // SAFETY: the stream is live now, and its handle is used only in calls that pass `raw`.
-    let stream = unsafe { device.device.borrow_stream(raw) }?;
+    let stream = unsafe { plugin.handle.device.borrow_stream(raw) }?;
     if stream.is_trusted() && !stream.is_captured_by_pool() {
-        device.trusted_streams.keep(&stream);
+        plugin.trusted_streams.keep(&stream);
     }
     // A thread that is ending can do without, and so can a shortage handler.
     let _ = RECENT.try_with(|recent| {
@@ -129,11 +179,11 @@ unsafe fn on_stream<T>(
     catch(
         #[inline(always)]
         move || {
-            let (device, raw) = (device(ordinal)?, RawStream(stream as u64));
+            let (plugin, raw) = (plugin(ordinal)?, RawStream(stream as u64));
             let known = if stream.is_null() {
-                Some(device.device.default_stream())
+                Some(plugin.handle.device.default_stream())
             } else {
-                device.trusted_streams.get(raw)
+                plugin.trusted_streams.get(raw)
             };
             match known.map(&call) {
                 // The capture may have been announced through another handle of ours.
@@ -155,7 +205,8 @@ fn pointer_or_null(address: Result<u64, Failure>) -> *mut c_void {
 
 /// Allocates `size` bytes of a CUDA device, aligned to 256, for use on `stream`.
 /// Null means failure, and `stowmem_last_error` says why. A size of 0 gets an
-/// address of its own. The settings come from `STOWMEM_CONF`.
+/// address of its own. The settings come from `STOWMEM_CONF`. Inside a task, this and the calls
+/// like it, `stowmem_free` too, fail with `STOWMEM_IN_CALLBACK`.
 ///
 /// # Safety
 /// `stream` is null or a live stream of the device.
@@ -207,11 +258,9 @@ pub unsafe extern "C" fn stowmem_calloc(
     stream: *mut c_void,
 ) -> *mut c_void {
     pointer_or_null(catch(|| {
-        let (bytes, is_host) = (
-            product(count, size)?.max(1),
-            self::device(device)?.driver.is_host(),
-        );
-        let alloc = |stream: &Stream| alloc_cleared(stream, (bytes as u64).into(), is_host);
+        let bytes = product(count, size)?.max(1) as u64;
+        let driver = &self::device(device)?.driver;
+        let alloc = |stream: &Stream| cleared(stream, stream.alloc(bytes)?, driver);
         // SAFETY: the caller's promise is the same.
         unsafe { on_stream(device, stream, alloc) }
     }))
@@ -229,7 +278,7 @@ pub unsafe extern "C" fn stowmem_realloc(
     device: c_int,
     stream: *mut c_void,
 ) -> *mut c_void {
-    let (address, request) = (Cell::new(ptr as u64), (size.max(1) as u64).into());
+    let (address, request) = (Cell::new(ptr), (size.max(1) as u64).into());
     // SAFETY: the caller's promises are the same.
     match unsafe {
         on_stream(device, stream, |stream| {
@@ -237,13 +286,13 @@ pub unsafe extern "C" fn stowmem_realloc(
         })
     } {
         Ok(()) => {}
-        Err(failure) if address.get() == ptr as u64 => {
+        Err(failure) if address.get() == ptr => {
             return pointer_or_null(Err(if_inherited(ptr, failure)));
         }
         // It has moved, and only the wait for the copy failed.
         Err(failure) => _ = failure.shown().report(),
     }
-    address.get() as *mut c_void
+    address.get()
 }
 
 /// Names the likely cause when a child of a fork passes a pointer that its own device doesn't know.

@@ -21,6 +21,8 @@ pub(crate) struct Process {
     pub adopted: Mutex<Vec<Stream>>,
     /// Held while a device of `stowmem_malloc` is opened.
     pub opening: Mutex<()>,
+    /// How many sealed callbacks are running, which keep those devices off the fast path.
+    pub detours: Mutex<usize>,
     /// Held while an address is out of its table for a look, where another call would miss it.
     pub inspecting: Mutex<()>,
     /// Whether it has opened a GPU's driver.
@@ -36,7 +38,7 @@ static FIRST: Process = Process::after(None, Birth(1));
 /// Replaced only in a child that has yet to start a thread.
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new((&raw const FIRST).cast_mut());
 static NEXT_BIRTH: AtomicU64 = AtomicU64::new(1);
-/// Until a fork or a sealed callback, no handle can be refused, and calls skip the checks.
+/// Until a fork, a backend's function or a sealed callback, no handle can be refused, and calls skip the checks.
 /// Each thread that needs to see it set has set it, or was started afterwards.
 static IS_WATCHFUL: AtomicBool = AtomicBool::new(false);
 
@@ -88,6 +90,7 @@ impl Process {
             handles: Table::new(),
             adopted: Mutex::new(Vec::new()),
             opening: Mutex::new(()),
+            detours: Mutex::new(0),
             inspecting: Mutex::new(()),
             has_driver: AtomicBool::new(false),
             recordings: RwLock::new(BTreeSet::new()),
@@ -186,6 +189,7 @@ impl Birth {
                 "the handle was made before a fork, and is the parent's: open one in the child",
             ));
         }
+        callback::refuse_in_backend()?;
         callback::refuse_if_sealed()
     }
 }

@@ -63,9 +63,12 @@ impl HandlerSlot {
 }
 
 /// Has `handler` called, at most 16 times a request, when nothing else can serve one. Null removes
-/// it, as closing the device does; either waits for the calls under way. It runs on any thread
-/// with no lock held, and may allocate, free, close buffers and wait for other threads. Closing a
-/// device, a stream or a budget, or changing what a call is using, gives `STOWMEM_IN_CALLBACK`.
+/// it, as closing the device does; either waits for the calls under way. It runs on any thread,
+/// and may allocate, free and close buffers. Closing a device, a stream or a budget, or changing what
+/// a call is using, gives `STOWMEM_IN_CALLBACK`.
+///
+/// It may wait for other threads, but not for one that uses a buffer or a spillable buffer of the call
+/// that ran short, as `stowmem_sparse_back` or `stowmem_buffer_realloc` has: that thread waits for the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_set_shortage_handler(
     device: Option<&stowmem_device>,

@@ -190,7 +190,7 @@ pub unsafe extern "C" fn stowmem_stream_download(
 }
 
 /// Queues `task(context)` on the host, usually on another thread, in the stream's order. It
-/// must not call the driver, and its calls on stowmem's handles give `STOWMEM_IN_CALLBACK`.
+/// must not call the driver, and `stowmem_malloc`, its like and every call on a handle give `STOWMEM_IN_CALLBACK`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_stream_run(
     stream: Option<&stowmem_stream>,

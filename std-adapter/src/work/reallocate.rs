@@ -2,6 +2,7 @@
 
 use crate::device::Flags;
 use crate::{Buffer, Error, Name, Request, Stream, View};
+use stowmem_core::Mark;
 
 impl Stream {
     /// Gives a buffer the request's length, and keeps as much of its contents as fits. It stays
@@ -10,7 +11,8 @@ impl Stream {
     /// request is [zeroed](Request::zeroed).
     ///
     /// New memory is as the request says, with the buffer's tag and budget if it names none. A request
-    /// for zeros, for a region of its own or never to block always gets new memory.
+    /// for another tag or budget, for zeros, for a region of its own or never to block always gets new
+    /// memory. The last is refused while another stream is using a buffer that the host can touch.
     ///
     /// # Errors
     /// As [`Stream::alloc`]. The buffer is unchanged.
@@ -23,15 +25,38 @@ impl Stream {
         request.block.with_size(1).rounded_size(1)?;
         let needs_new_memory = request.flags.intersects(Flags::ZEROED | Flags::NEVER_BLOCK)
             || request.block.has_own_region()
-            || !buffer.address().is_multiple_of(request.block.alignment());
+            || !buffer.address().is_multiple_of(request.block.alignment())
+            || self.counts_elsewhere(buffer, &request)?;
         if !needs_new_memory && !buffer.is_empty() && request.len() > 0 {
             match self.resize(buffer, request.len()) {
                 Err(Error::NoRoomToGrow { .. }) => {}
                 outcome => return outcome,
             }
         }
+        if request.flags.contains(Flags::NEVER_BLOCK) && self.has_coherent_memory() {
+            // The host would wait for that work, behind the copy, though it found this stream idle.
+            let fences = buffer.tracker.fences();
+            if !(fences.iter()).all(|it| it.is_on(self.timeline()) || it.is_finished()) {
+                return Err(Error::WouldBlock { mark: Mark::IDLE });
+            }
+        }
         *buffer = self.moved(buffer, (&*buffer).into(), request)?;
         Ok(())
+    }
+
+    /// Whether new memory would count under another budget or tag than `buffer` does.
+    fn counts_elsewhere(&self, buffer: &Buffer, request: &Request<'_>) -> Result<bool, Error> {
+        self.require_same_device(&buffer.tracker.home)?;
+        let own = buffer.charge.as_ref().map(|it| it.budget());
+        let attached = (self.attached_for(request)).filter(|_| request.len() > buffer.len());
+        let is_new = |tag| self.tag_of(buffer).is_none_or(|it| it.as_str() != tag);
+        Ok(request.budget.or(own).or(attached.as_ref()) != own
+            || request.block.tag_name().is_some_and(is_new))
+    }
+
+    fn tag_of(&self, buffer: &Buffer) -> Option<Name> {
+        let memory = buffer.memory.as_ref()?;
+        self.pool().with_pool(|pool| pool.tag_of(&memory.block))
     }
 
     /// New memory, with the tag and budget of `like`, that starts with as much of `contents` as fits.
@@ -43,8 +68,7 @@ impl Stream {
     ) -> Result<Buffer, Error> {
         self.require_same_device(&like.tracker.home)?;
         self.enter_uncaptured()?;
-        let tag = (like.memory.as_ref())
-            .and_then(|it| self.pool().with_pool(|pool| pool.tag_of(&it.block)));
+        let tag = self.tag_of(like);
         let tag = request.block.tag_name().or(tag.as_ref().map(Name::as_str));
         let request = request.or_budget(like.charge.as_ref().map(|it| it.budget()));
         let mut new = self.alloc(tag.map_or(request, |tag| request.tag(tag)))?;

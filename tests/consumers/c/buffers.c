@@ -58,6 +58,25 @@ static void pinned_host_memory_takes_queued_copies(void) {
   OK(stowmem_device_close(pinned));
 }
 
+static void a_handle_to_host_memory_closes_while_another_has_memory(void) {
+  stowmem_device *owner, *first, *second;
+  stowmem_stream *on;
+  void *memory;
+  stowmem_device_options options = {.size = sizeof options, .backend = is_host ? STOWMEM_BACKEND_HOST : STOWMEM_BACKEND_CUDA};
+  OK(stowmem_device_open(&options, &owner));
+  OK(stowmem_device_open_host_memory(owner, &first));
+  OK(stowmem_device_open_host_memory(owner, &second));
+  OK(stowmem_stream_create(first, 0, &on));
+  OK(stowmem_stream_alloc(on, 1, NULL, &memory));
+  OK(stowmem_device_close(second));
+  OK(stowmem_device_close(is_host ? owner : first));
+  stowmem_device *last = is_host ? first : owner;
+  REFUSED(STOWMEM_INVALID_ARGUMENT, "1 allocations are still live", stowmem_device_close(last));
+  OK(stowmem_stream_free(on, memory, 1));
+  OK(stowmem_stream_close(on));
+  OK(stowmem_device_close(last));
+}
+
 static void a_buffer_and_a_pointer_turn_into_each_other(void) {
   void *memory, *again;
   size_t bytes;
@@ -138,6 +157,83 @@ static void realloc_keeps_contents_and_budget_and_undoes_nothing_later(void) {
   EXPECT(memory == NULL && stats.used_bytes == 0);
   for (int i = 0; i < 2; i++) OK(stowmem_buffer_close(neighbours[i]));
   OK(stowmem_budget_close(budget));
+}
+
+static void realloc_obeys_a_new_budget_or_tag_though_it_could_stay(void) {
+  stowmem_budget *budget;
+  stowmem_reservation *share;
+  stowmem_budget_stats stats = {.size = sizeof stats};
+  stowmem_tag_stats tag = {.size = sizeof tag};
+  size_t tags;
+  void *memory, *was;
+  OK(stowmem_budget_create("small", 3 * MIB, NULL, &budget));
+  stowmem_request charged = {.size = sizeof charged, .budget = budget}, tagged = {.size = sizeof tagged, .tag = "new"};
+  OK(stowmem_stream_alloc(stream, 6 * MIB, NULL, &memory));
+  OK(stowmem_stream_realloc(stream, &memory, 4 * MIB, NULL));
+  REFUSED(STOWMEM_OVER_LIMIT, "small", stowmem_stream_realloc(stream, &memory, 5 * MIB, &charged));
+  OK(stowmem_reservation_create(budget, MIB, 0, &share));
+  OK(stowmem_reservation_attach(share, stream, 0));
+  EXPECT(stowmem_stream_realloc(stream, &memory, 5 * MIB, NULL) == STOWMEM_OVER_LIMIT);
+  OK(stowmem_reservation_close(share));
+  OK(stowmem_stream_realloc(stream, &memory, 3 * MIB, &tagged));
+  OK(stowmem_device_get_tags(device, &tag, 1, &tags));
+  EXPECT(!strcmp(tag.tag, "new") && tag.handed_out_bytes == 3 * MIB);
+  OK(stowmem_stream_realloc(stream, &memory, 2 * MIB, &charged));
+  was = memory;
+  charged.tag = "new";
+  OK(stowmem_stream_realloc(stream, &memory, MIB, &charged));
+  OK(stowmem_budget_get_stats(budget, &stats));
+  EXPECT(memory == was && stats.used_bytes == MIB);
+  OK(stowmem_stream_free(stream, memory, 0));
+  OK(stowmem_budget_close(budget));
+}
+
+static void never_block_is_refused_just_where_the_host_would_wait(void) {
+  stowmem_request request = {.size = sizeof request, .flags = STOWMEM_REQUEST_NEVER_BLOCK | STOWMEM_REQUEST_ZEROED};
+  stowmem_status expected = is_host ? STOWMEM_WOULD_BLOCK : STOWMEM_OK;
+  for (int i = 0; i < 2; i++) {
+    stowmem_stream *busy = i ? other : stream;
+    void *memory, *zeros;
+    int gate = 0;
+    OK(stowmem_stream_alloc(busy, 100, NULL, &memory));
+    OK(stowmem_stream_run(busy, wait_at, &gate));
+    EXPECT(stowmem_stream_realloc(stream, &memory, 200, &request) == expected);
+    EXPECT(stowmem_stream_calloc(busy, 1, 1, &request, &zeros) == expected);
+    OK(stowmem_stream_free(busy, zeros, 0));
+    open_gate(&gate);
+    OK(stowmem_device_synchronize(device));
+    OK(stowmem_stream_realloc(stream, &memory, 300, &request));
+    OK(stowmem_stream_calloc(busy, 1, 1, &request, &zeros));
+    OK(stowmem_stream_free(stream, memory, 0) || stowmem_stream_free(busy, zeros, 0));
+  }
+}
+
+static void call_the_malloc_family(void *memory) {
+  stowmem_clear_error();
+  stowmem_free(memory, 100, 0, NULL);
+  EXPECT(stowmem_last_status() == STOWMEM_IN_CALLBACK);
+  REFUSED(NULL, "task may not", stowmem_malloc(100, 0, NULL));
+  REFUSED(NULL, "task may not", stowmem_malloc_with(100, 0, NULL, NULL));
+  REFUSED(NULL, "task may not", stowmem_calloc(100, 1, 0, NULL));
+  REFUSED(NULL, "task may not", stowmem_realloc(memory, 200, 0, NULL));
+}
+
+static int task_has_begun;
+static void begin_and_wait_at(void *gate) { open_gate(&task_has_begun), wait_at(gate); }
+
+static void the_malloc_family_is_closed_to_a_task_and_open_beside_it(void) {
+  int gate = task_has_begun = 0;
+  void *memory = stowmem_malloc(100, 0, NULL);
+  stowmem_free(stowmem_malloc(100, 0, NULL), 100, 0, NULL);
+  OK(stowmem_stream_run(stream, call_the_malloc_family, memory));
+  OK(stowmem_stream_run(stream, begin_and_wait_at, &gate));
+  wait_at(&task_has_begun);
+  stowmem_clear_error();
+  stowmem_free(memory, 100, 0, NULL);
+  stowmem_free(stowmem_malloc(100, 0, NULL), 100, 0, NULL);
+  EXPECT(stowmem_last_status() == STOWMEM_OK);
+  open_gate(&gate);
+  OK(stowmem_stream_synchronize(stream));
 }
 
 static void note_refusal(void *status) { *(stowmem_status *)status = stowmem_stream_synchronize(stream); }
@@ -274,6 +370,8 @@ static void a_wait_ends_with_a_refund_or_its_timeout(void) {
 static stowmem_buffer *victim, *growing;
 static int handler_calls;
 
+static void *close_buffer(void *buffer) { return stowmem_buffer_close(buffer) ? NULL : buffer; }
+
 static int free_the_victim(void *context, const stowmem_shortage *shortage) {
   EXPECT(context == &victim && shortage->status == STOWMEM_OVER_LIMIT && strstr(shortage->message, "device"));
   handler_calls++;
@@ -282,7 +380,13 @@ static int free_the_victim(void *context, const stowmem_shortage *shortage) {
   REFUSED(STOWMEM_IN_CALLBACK, "in use", stowmem_buffer_close(growing));
   REFUSED(STOWMEM_IN_CALLBACK, "in use", stowmem_sparse_release(stream, whole(growing)));
   // The first time it only claims to have freed something.
-  return shortage->attempt == 0 || stowmem_buffer_close(victim) == STOWMEM_OK;
+  if (shortage->attempt == 0) return 1;
+  if (is_host) return stowmem_buffer_close(victim) == STOWMEM_OK;
+  pthread_t thread;
+  void *is_closed;
+  OK(pthread_create(&thread, NULL, close_buffer, victim));
+  OK(pthread_join(thread, &is_closed));
+  return is_closed != NULL;
 }
 
 static void the_handler_may_free_but_not_undo_the_call_around_it(void) {
@@ -333,8 +437,12 @@ int main(void) {
     OK(stowmem_stream_create(device, 0, &other));
     calloc_is_zero_when_it_returns_and_wipes_nothing_later();
     realloc_keeps_contents_and_budget_and_undoes_nothing_later();
+    realloc_obeys_a_new_budget_or_tag_though_it_could_stay();
+    never_block_is_refused_just_where_the_host_would_wait();
+    the_malloc_family_is_closed_to_a_task_and_open_beside_it();
     fills_and_copies_are_ordered_across_streams_and_stay_in_bounds();
     pinned_host_memory_takes_queued_copies();
+    a_handle_to_host_memory_closes_while_another_has_memory();
     a_buffer_and_a_pointer_turn_into_each_other();
     events_order_and_time_work_and_a_task_cannot_call_in();
     a_sparse_buffer_costs_what_is_backed();

@@ -17,7 +17,7 @@ typedef struct operation {
 
 static struct {
   uint64_t serial, live, destroyed, capturing, calls_until_failure;
-  uint64_t misalign_by, fill_short_by, last_reserved;
+  uint64_t misalign_by, fill_short_by, last_reserved, most_reserved, maps_fail, host_is_cut_off;
   stowmem_status failure, called_back;
   stowmem_device *to_call;
   operation captured[16];
@@ -59,7 +59,7 @@ static stowmem_status release(void *context, uint64_t address, uint64_t bytes, u
 }
 
 static void destroy(void *context) { chip.destroyed++; }
-static void *host_pointer(void *context, uint64_t address) { return AT(address); }
+static void *host_pointer(void *context, uint64_t address) { return chip.host_is_cut_off ? NULL : AT(address); }
 
 static stowmem_status perform(uint64_t stream, operation it) {
   is(STREAM, stream);
@@ -89,6 +89,7 @@ static stowmem_status copy(void *context, uint64_t stream, uint64_t to, uint64_t
 
 static stowmem_status reserve(void *context, uint64_t bytes, uint64_t *address) {
   MAY_FAIL;
+  if (chip.most_reserved && bytes > chip.most_reserved) return STOWMEM_OUT_OF_MEMORY;
   char *start = bytes >> 44 ? MAP_FAILED : mmap(NULL, bytes + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return -12;
   chip.last_reserved = bytes;
@@ -112,6 +113,7 @@ static stowmem_status destroy_chunk(void *context, uint64_t chunk, uint64_t byte
 static stowmem_status map(void *context, uint64_t address, uint64_t chunk, uint64_t bytes) {
   MAY_FAIL;
   is(CHUNK, chunk);
+  if (chip.maps_fail) return STOWMEM_OUT_OF_MEMORY;
   return mprotect(AT(address), bytes, PROT_READ | PROT_WRITE);
 }
 
@@ -268,7 +270,7 @@ static void memory_that_is_not_coherent_is_flushed_and_invalidated(void) {
   OK(stowmem_stream_upload(stream, whole(buffer), "abc"));
   char *on_chip = info_of(buffer).pointer;
   EXPECT(on_chip[2]++ == 'c' && byte_at(stream, buffer, 2) == 'd');
-  REFUSED(STOWMEM_UNSUPPORTED, "not coherent", stowmem_host_writes(whole(buffer), &pointer));
+  REFUSED(STOWMEM_UNSUPPORTED, "not coherent: use stowmem_stream_upload", stowmem_host_writes(whole(buffer), &pointer));
   OK(stowmem_buffer_close(buffer));
   close_all();
 }
@@ -283,6 +285,49 @@ static void scarce_addresses_are_reserved_sparingly(void) {
   EXPECT(chip.last_reserved == MIB);
   OK(stowmem_stream_free(stream, block, 0));
   close_all();
+}
+
+static int let_maps_work(void *context, const stowmem_shortage *shortage) { return chip.maps_fail = 0, 1; }
+
+static void want_of_addresses_or_mappings_is_a_shortage(void) {
+  void *block;
+  OK(open_on(&FULL));
+  OK(stowmem_stream_create(device, 0, &stream));
+  chip.most_reserved = PAGE;
+  EXPECT(stowmem_stream_alloc(stream, MIB, NULL, &block) == STOWMEM_OUT_OF_MEMORY);
+  chip.most_reserved = 2 * MIB;
+  chip.maps_fail = 1;
+  EXPECT(stowmem_stream_alloc(stream, MIB, NULL, &block) == STOWMEM_OUT_OF_MEMORY);
+  OK(stowmem_device_set_shortage_handler(device, let_maps_work, NULL));
+  OK(stowmem_stream_alloc(stream, MIB, NULL, &block));
+  chip.most_reserved = 0;
+  OK(stowmem_stream_free(stream, block, 0));
+  close_all();
+}
+
+static void a_null_host_pointer_is_refused_and_loses_nothing(void) {
+  stowmem_backend paged = FULL;
+  paged.host_pointer = host_pointer;
+  for (int i = 0; i < 2; i++) {
+    void *block;
+    size_t bytes;
+    OK(open_on(i ? &paged : &HOST_MEMORY));
+    OK(stowmem_stream_create(device, 0, &stream));
+    chip.host_is_cut_off = 1;
+    REFUSED(STOWMEM_SYSTEM, "host_pointer", stowmem_stream_alloc(stream, 1, NULL, &block));
+    chip.host_is_cut_off = 0;
+    OK(stowmem_stream_calloc(stream, 1, 1, NULL, &block));
+    *(char *)block = 7;
+    // By then it is too late to refuse the memory. The request moves it within what is held.
+    chip.host_is_cut_off = 1;
+    stowmem_request request = {.size = sizeof request, .flags = STOWMEM_REQUEST_NEVER_BLOCK};
+    REFUSED(STOWMEM_INTERNAL, "host_pointer", stowmem_stream_realloc(stream, &block, 2, &request));
+    chip.host_is_cut_off = 0;
+    OK(stowmem_get_size(device, block, &bytes));
+    EXPECT(*(char *)block == 7);
+    OK(stowmem_stream_free(stream, block, 0));
+    close_all();
+  }
 }
 
 static void count(void *calls) { ++*(int *)calls; }
@@ -362,6 +407,8 @@ int main(void) {
   a_table_with_a_gap_is_refused_and_an_older_one_is_understood();
   memory_that_is_not_coherent_is_flushed_and_invalidated();
   scarce_addresses_are_reserved_sparingly();
+  want_of_addresses_or_mappings_is_a_shortage();
+  a_null_host_pointer_is_refused_and_loses_nothing();
   optional_functions_are_reached_and_none_can_call_back_in();
   each_function_may_fail_and_nothing_is_lost();
   return 0;

@@ -1,5 +1,6 @@
 // The assertion of these tests. It works whatever NDEBUG is.
 #pragma once
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +33,13 @@
     }                                             \
     EXPECT(thrown);                               \
   } while (0)
+
+// A task that holds its stream up until the gate, an int, is opened.
+static inline void wait_at(void* gate) {
+  while (!__atomic_load_n((int*)gate, __ATOMIC_ACQUIRE)) sched_yield();
+}
+
+static inline void open_gate(int* gate) { __atomic_store_n(gate, 1, __ATOMIC_RELEASE); }
 
 static inline stowmem_stats stats_of(const stowmem_device* device) {
   stowmem_stats stats;

@@ -42,9 +42,9 @@ test_c() {
   for source in "$tests"/{buffers,spilling,custom_backend,planning}.c "$capi/examples/backend.c"; do
     "${cc[@]}" "${checked[@]}" -Wno-unused-parameter "$source" -o "$(basename "$source" .c)" -L"$out" -lstowmem_c -pthread
   done
-  ./buffers
+  fails 0 "stowmem: a task may not call stowmem" ./buffers
   STOWMEM_CONF=limit=16MiB,spill_to_host=8MiB,spill_to_dir=.,spill_file_limit=100MiB ./spilling
-  ./custom_backend
+  RUST_BACKTRACE=0 fails 0 "host_pointer gives null" ./custom_backend
   STOWMEM_CONF=backend=host ./planning
   ./backend | grep '^24 layers of 2 MiB came back intact' >/dev/null
 

@@ -1,4 +1,6 @@
 // Spillable buffers, tiers and sleep, on the host and on the stand-in driver.
+#include <pthread.h>
+
 #include "expect.h"
 
 static stowmem_device *device;
@@ -62,6 +64,32 @@ static void pins_exclude_writers_and_a_set_is_all_or_none(void) {
   for (int i = 0; i < 2; i++) OK(stowmem_buffer_close(pins[i]));
   EXPECT(last_byte(set[0]) == 2 && last_byte(set[2]) == 3);
   for (int i = 0; i < 3; i += 2) OK(stowmem_spillable_close(set[i]));
+}
+
+static void *wait_for_good(void *pending) {
+  stowmem_status status = stowmem_pending_wait(pending, STOWMEM_FOREVER);
+  // A thread that starts late finds it closed.
+  EXPECT(status == STOWMEM_OK || status == STOWMEM_BAD_HANDLE);
+  return NULL;
+}
+
+static void a_wait_for_a_move_holds_up_no_other_call(void) {
+  stowmem_spillable *spillable = filled(MIB, NULL, 8);
+  stowmem_buffer *pin;
+  stowmem_pending *pending;
+  pthread_t threads[3];
+  int gate = 0;
+  OK(stowmem_spillable_pin(spillable, stream, STOWMEM_PIN_WRITE, &pin));
+  OK(stowmem_stream_run(stream, wait_at, &gate));
+  OK(stowmem_stream_fill(stream, whole(pin), 9));
+  OK(stowmem_buffer_close(pin));
+  OK(stowmem_spillable_start_move_to(spillable, STOWMEM_TIER_FILE, &pending));
+  for (int i = 0; i < 3; i++) OK(pthread_create(&threads[i], NULL, wait_for_good, pending));
+  for (int i = 0; i < 20; i++) EXPECT(stowmem_pending_wait(pending, i % 2) == STOWMEM_TIMED_OUT);
+  OK(stowmem_pending_close(pending));
+  open_gate(&gate);
+  for (int i = 0; i < 3; i++) OK(pthread_join(threads[i], NULL));
+  EXPECT(last_byte(spillable) == 9 && !stowmem_spillable_close(spillable));
 }
 
 static void moves_run_ahead_of_need(void) {
@@ -143,6 +171,7 @@ static void run_all(void) {
   what_does_not_fit_spills_through_both_tiers_and_comes_back();
   pins_exclude_writers_and_a_set_is_all_or_none();
   moves_run_ahead_of_need();
+  a_wait_for_a_move_holds_up_no_other_call();
   weights_are_read_and_never_written();
   sleepers_give_their_memory_back_and_wake_in_place();
   a_tenant_has_limits_in_the_lower_tiers();

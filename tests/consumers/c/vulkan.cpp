@@ -188,6 +188,8 @@ static void malloc_works_and_a_child_is_refused() {
   void* memory = stowmem_calloc(1000, 1, 0, nullptr);
   stowmem_vulkan_place place = stowmem::locate(stowmem::device::from_environment(), memory);
   EXPECT(place.buffer && place.memory && place.device_address);
+  auto grow = [](void*) { REFUSED(nullptr, "task may not", stowmem_malloc(64 * MIB, 0, nullptr)); };
+  OK(stowmem_vulkan_with_queues(stowmem::device::from_environment(), grow, nullptr));
   int status;
   pid_t child = fork();
   if (child == 0) _exit(stowmem_malloc(1, 0, nullptr) || stowmem_last_status() != STOWMEM_FORKED);

@@ -35,7 +35,7 @@ macro_rules! call {
         let function = backend.table.$function.ok_or(Error::Unsupported(name))?;
         // SAFETY: whoever gave the table vouched for its functions, and the trait's caller for the arguments.
         let call = || unsafe { function(backend.table.context $(, $argument)*) };
-        backend.outcome(name, crate::callback::Callback::Sealed.run(call), 0 $(+ $bytes)?)
+        backend.outcome(name, crate::callback::Callback::Backend.run(call), 0 $(+ $bytes)?)
     }};
 }
 pub(super) use call;
@@ -105,10 +105,27 @@ impl CustomBackend {
                     free_bytes: self.available_bytes().unwrap_or(0),
                 });
             }
+            STOWMEM_OUT_OF_MEMORY => (BackendErrorKind::Failed, "the backend is out of memory"),
             STOWMEM_RUINED => (BackendErrorKind::Ruined, "the backend is ruined"),
             _ => (BackendErrorKind::Failed, "the backend refused"),
         };
         Err(fault(kind, function, status, cause))
+    }
+
+    fn host_pointer(&self, address: u64) -> Option<NonNull<u8>> {
+        let function = self.table.host_pointer?;
+        // SAFETY: the table's giver vouched for it.
+        let pointer = Callback::Backend.run(|| unsafe { function(self.table.context, address) });
+        NonNull::new(pointer.cast())
+    }
+
+    /// Fails if the host is meant to reach this new memory, and can't.
+    fn check_host_pointer(&self, address: u64) -> Result<(), Error> {
+        if self.table.host_pointer.is_some() && self.host_pointer(address).is_none() {
+            let cause = "it gave null for the backend's own memory";
+            return Err(fault(BackendErrorKind::Failed, "host_pointer", 0, cause));
+        }
+        Ok(())
     }
 
     fn require_room(&self, requested_bytes: u64) -> Result<u64, Error> {
@@ -128,7 +145,7 @@ impl Drop for CustomBackend {
         self.host_memory = None;
         if let Some(destroy) = self.table.destroy.filter(|_| *self.owns_context.get_mut()) {
             // SAFETY: the table's giver asked for this last call.
-            Callback::Sealed.run(|| unsafe { destroy(self.table.context) });
+            Callback::Backend.run(|| unsafe { destroy(self.table.context) });
         }
     }
 }
@@ -142,7 +159,9 @@ unsafe impl Backend for CustomBackend {
         call!(self, acquire(size, align, &mut address, &mut note), asking size)?;
         let mut region = Region::new(address, size);
         region.token[0] = note;
-        check_range("acquire", address, size, align).inspect_err(|_| {
+        let checked = check_range("acquire", address, size, align)
+            .and_then(|()| self.check_host_pointer(address));
+        checked.inspect_err(|_| {
             // SAFETY: it was just given, and nobody has used it. The first error is the one to report.
             let _ = unsafe { self.release(region) };
         })?;
@@ -160,7 +179,7 @@ unsafe impl Backend for CustomBackend {
     fn available_bytes(&self) -> Option<u64> {
         let function = self.table.available_bytes?;
         // SAFETY: the table's giver vouched for it.
-        Some(Callback::Sealed.run(|| unsafe { function(self.table.context) }))
+        Some(Callback::Backend.run(|| unsafe { function(self.table.context) }))
     }
 
     fn granule(&self) -> u64 {
@@ -195,11 +214,8 @@ unsafe impl Backend for CustomBackend {
 // SAFETY: the header asks `host_pointer` for what the trait promises.
 unsafe impl HostAccess for CustomBackend {
     fn pointer(&self, address: u64) -> NonNull<u8> {
-        let pointer = self.table.host_pointer.and_then(|function| {
-            // SAFETY: the table's giver vouched for it.
-            NonNull::new(Callback::Sealed.run(|| unsafe { function(self.table.context, address) }))
-        });
-        (pointer.expect("the backend's host_pointer gives null for its own memory")).cast()
+        (self.host_pointer(address))
+            .expect("the backend's host_pointer gives null in memory that it gave a pointer to")
     }
 
     fn is_coherent(&self) -> bool {
@@ -227,7 +243,7 @@ unsafe impl Pages for CustomBackend {
 
     fn reserve(&self, size: u64) -> Result<u64, Error> {
         let (size, mut address) = (Request::new(size).rounded_size(self.page_size())?, 0);
-        call!(self, reserve(size, &mut address))?;
+        call!(self, reserve(size, &mut address), asking size)?;
         check_range("reserve", address, size, self.page_size()).inspect_err(|_| {
             // SAFETY: it was just given, and nothing is mapped. The first error is the one to report.
             let _ = unsafe { self.unreserve(address, size) };
@@ -251,7 +267,11 @@ unsafe impl Pages for CustomBackend {
     }
 
     unsafe fn map(&self, address: u64, chunk: Chunk) -> Result<(), Error> {
-        call!(self, map(address, chunk.handle, chunk.size))
+        call!(self, map(address, chunk.handle, chunk.size), asking chunk.size)?;
+        self.check_host_pointer(address).inspect_err(|_| {
+            // SAFETY: it was just mapped, and nobody has used it. The first error is the one to report.
+            let _ = unsafe { self.unmap(address, chunk) };
+        })
     }
 
     unsafe fn unmap(&self, address: u64, chunk: Chunk) -> Result<(), Error> {

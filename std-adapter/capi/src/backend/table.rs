@@ -14,7 +14,8 @@ pub const STOWMEM_STREAM_IS_CAPTURING: u64 = 0xffff_ffff_ffff_ffff;
 /// Each function is passed `context`, may be called from any thread at any time, and may not call
 /// stowmem. One that fails changes nothing, and returns `STOWMEM_OUT_OF_MEMORY` for a full device,
 /// `STOWMEM_RUINED` if every later call will fail too, `STOWMEM_UNSUPPORTED`, `STOWMEM_CAPTURING`,
-/// or any other nonzero code, which the message will quote. Address 0 is never memory. Streams,
+/// or any other nonzero code, which the message will quote. When `acquire`, `reserve`, `create_chunk`
+/// or `map` is out of memory, stowmem makes room and tries again. Address 0 is never memory. Streams,
 /// events, graphs and chunks are numbers of your choice.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -38,7 +39,7 @@ pub struct stowmem_backend {
     /// Optional. The bytes that the device could give now, if others share it.
     pub available_bytes: Option<unsafe extern "C" fn(context: *mut c_void) -> u64>,
     /// Optional. The host's pointer to an address, if the host can load and store there.
-    /// Adjacent addresses give adjacent pointers, aligned as they are.
+    /// Adjacent addresses give adjacent pointers, aligned as they are, and never null.
     pub host_pointer: Option<unsafe extern "C" fn(context: *mut c_void, address: u64) -> *mut c_void>,
     /// Optional. A backend with `host_pointer` and no `flush`, for the host memory that this device copies to
     /// and from. The host tier needs it.

@@ -3,11 +3,13 @@
 use super::buffer::{Shape, either_shape, stowmem_spillable};
 use super::tiers::tier_of;
 use crate::args::give;
-use crate::handle::{Kind, close, open, with, with_mut};
+use crate::handle::{Kind, close, open, with};
+use crate::process::lock;
 use crate::status::{Failure, guard, stowmem_status};
 use crate::stream::{stowmem_stream, stream_of};
-use crate::waiting::wait_for;
-use stowmem::{Error, Eviction, Pending};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use stowmem::{Error, Eviction, Pending, Wait};
 
 /// Evict it by when it is expected to be pinned next: the default.
 pub const STOWMEM_EVICT_NORMAL: u32 = 0;
@@ -17,8 +19,16 @@ pub const STOWMEM_EVICT_FIRST: u32 = 1;
 pub const STOWMEM_EVICT_LAST: u32 = 2;
 
 /// A move that a worker thread is making.
-pub struct stowmem_pending {
-    work: Pending,
+pub struct stowmem_pending(Arc<Move>);
+
+/// A `Pending` wakes only one waiter, so that one takes it, and the others wait for `changed`.
+struct Move {
+    progress: Mutex<Progress>,
+    changed: Condvar,
+}
+
+struct Progress {
+    work: Option<Pending>,
     outcome: Option<Result<(), Error>>,
 }
 
@@ -34,14 +44,17 @@ unsafe fn start(
     begin: impl FnOnce(&stowmem_spillable) -> Result<Pending, Failure>,
 ) -> stowmem_status {
     let started = || {
-        let mut pending = stowmem_pending {
-            work: with(spillable, begin)?,
-            outcome: None,
+        let work = Some(with(spillable, begin)?);
+        let pending = Move {
+            progress: Mutex::new(Progress {
+                work,
+                outcome: None,
+            }),
+            changed: Condvar::new(),
         };
         // What is refused at once is this call's failure, for callers who don't wait.
-        pending.wait(0);
-        pending.outcome.transpose()?;
-        Ok(pending)
+        pending.wait(0).transpose()?;
+        Ok(stowmem_pending(pending.into()))
     };
     guard(|| match out.is_null() {
         true => started().map(drop),
@@ -50,12 +63,25 @@ unsafe fn start(
     })
 }
 
-impl stowmem_pending {
-    fn wait(&mut self, timeout_ms: u64) {
-        if self.outcome.is_none() {
-            let outcome = wait_for(&mut self.work, timeout_ms);
-            self.outcome = (outcome != Err(Error::TimedOut)).then_some(outcome);
-        }
+impl Move {
+    /// Gives the move's outcome, or `None` if it still goes on after `timeout_ms`.
+    fn wait(&self, timeout_ms: u64) -> Option<Result<(), Error>> {
+        let (start, timeout) = (Instant::now(), Duration::from_millis(timeout_ms));
+        let is_taken = |it: &mut Progress| it.work.is_none() && it.outcome.is_none();
+        let waited = (self.changed).wait_timeout_while(lock(&self.progress), timeout, is_taken);
+        let (mut progress, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let Some(mut work) = progress.work.take() else {
+            return progress.outcome;
+        };
+        drop(progress);
+        let (work, outcome) =
+            match (&mut work).wait_timeout(timeout.saturating_sub(start.elapsed())) {
+                Err(Error::TimedOut) => (Some(work), None),
+                outcome => (None, Some(outcome)),
+            };
+        *lock(&self.progress) = Progress { work, outcome };
+        self.changed.notify_all();
+        outcome
     }
 }
 
@@ -137,14 +163,12 @@ pub extern "C" fn stowmem_pending_wait(
     timeout_ms: u64,
 ) -> stowmem_status {
     guard(|| {
-        with_mut(pending, |pending| {
-            pending.wait(timeout_ms);
-            Ok(pending.outcome.unwrap_or(Err(Error::TimedOut))?)
-        })
+        let pending = with(pending, |pending| Ok(pending.0.clone()))?;
+        Ok(pending.wait(timeout_ms).unwrap_or(Err(Error::TimedOut))?)
     })
 }
 
-/// Gives up the handle, without waiting for the move. Null is ignored.
+/// Gives up the handle, without waiting for the move. Other threads' waits for it go on. Null is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn stowmem_pending_close(pending: *mut stowmem_pending) -> stowmem_status {
     close(pending)

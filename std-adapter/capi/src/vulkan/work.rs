@@ -11,7 +11,7 @@ use std::ffi::c_void;
 
 /// Queues the commands that `record` records, before this returns. They come after the stream's
 /// earlier work and before its later work, with no barrier from you. `record` leaves the command
-/// buffer recording, and can use no handle of stowmem's: locate your memory first.
+/// buffer recording, and can't call stowmem: locate your memory first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_vulkan_record(
     stream: Option<&stowmem_stream>,
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn stowmem_vulkan_wait(
 }
 
 /// Calls `task(context)` while stowmem keeps off the device's queues, so that it can submit or
-/// present on them. It can use no handle of stowmem's.
+/// present on them. It can't call stowmem.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_vulkan_with_queues(
     device: Option<&stowmem_device>,
