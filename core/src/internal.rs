@@ -3,7 +3,7 @@
 
 pub use crate::bare::Bare;
 pub use crate::heap::Turn;
-pub use crate::pool::{LentChunk, PoolInternals, PoolLock, SharedCalls};
+pub use crate::pool::{LentChunk, PoolInternals, PoolLock, SharedCalls, TagOf};
 use crate::{Error, Name};
 #[cfg(feature = "alloc")]
 pub use crate::{

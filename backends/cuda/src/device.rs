@@ -160,6 +160,7 @@ impl CudaBuilder {
 
     /// Takes no memory that would leave less than `bytes` free on the device, so that libraries
     /// which allocate for themselves, such as cuBLAS and NCCL, find some. The default is 0.
+    /// It asks the driver first, so requests that grow at the same moment may together take some of it.
     pub fn headroom(mut self, bytes: u64) -> Self {
         self.headroom_bytes = bytes;
         self

@@ -191,7 +191,7 @@ impl Sim {
     }
 
     /// Runs `observer` as each later call begins, on the caller's thread and with no lock held.
-    /// One that sleeps or blocks makes a slow driver.
+    /// One that sleeps or blocks makes a slow driver. It replaces any earlier one.
     pub fn before_calls(&self, observer: impl Fn(Call) + Send + Sync + 'static) {
         self.0.lock().observer = Some(Arc::new(observer));
     }

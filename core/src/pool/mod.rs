@@ -18,6 +18,7 @@ pub use budgeting::{Budgeting, Budgets};
 pub use gauge::Counter;
 pub use locked::{LockedPool, Reclaim, ScopedBlock};
 pub use report::{PoolStats, StatsScope, Survey};
+pub use reshape::TagOf;
 pub use shared::{LentChunk, PoolLock, SharedCalls};
 pub use tags::TagStats;
 

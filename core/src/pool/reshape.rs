@@ -6,20 +6,24 @@ use crate::backend::Region;
 use crate::{Backend, Block, Error, Heap, Mark, Name, Progress, Rejected, Request, Storage};
 use core::ops::Range;
 
+/// What the `stowmem` crate asks of a pool, to make a block like another.
+pub trait TagOf {
+    /// The tag of a block that is live here, if it has one.
+    fn tag_of(&self, block: &Block) -> Option<Name>;
+}
+
+impl<S: Storage, B: Backend, C: Budgeting> TagOf for Pool<Heap<S>, B, C> {
+    fn tag_of(&self, block: &Block) -> Option<Name> {
+        let tenant = self.placement.tenant_of(block).ok()?;
+        Some(self.tags.get(tenant.tag)?.tag)
+    }
+}
+
 impl<S: Storage, B: Backend, C: Budgeting> Pool<Heap<S>, B, C> {
     /// The region that holds `address`, as the backend gave it. `None` if it is in no region: a heap
     /// on pages has none. The time is linear in the number of regions.
     pub fn region_of(&self, address: u64) -> Option<Region> {
         self.placement.region_of(address)
-    }
-
-    /// The tag of a block that is live here, if it has one.
-    pub fn tag_of(&self, block: &Block) -> Option<Name> {
-        Some(
-            self.tags
-                .get(self.placement.tenant_of(block).ok()?.tag)?
-                .tag,
-        )
     }
 
     /// Allocates adjacent blocks of the given sizes, all or none, and passes them

@@ -5,7 +5,7 @@
 //!     evictable calls [`Stream::note_loosened`] afterwards, which has that worker look again.
 
 use super::{Flags, Lack, Need, Step, StreamInner, lineage};
-use crate::sys::{AtomicU32, Condvar, Mutex, Ordering, Share, WakerDelay};
+use crate::sys::{AtomicU32, Condvar, Mutex, Ordering, Pacing, Share, WakerDelay};
 use crate::{Budget, Request, Stream};
 use std::any::Any;
 use std::sync::{Arc, Weak};
@@ -184,7 +184,7 @@ impl Wake for Stake {
         let shift = Shift::begin(self.clone(), device.device_state.watchers.clone());
         let share = Share::Evictions(self.budget.clone());
         // With no thread to be had, the waiters still get what is freed.
-        let _ = (device.device_state.workers).post(share, None, move || shift.work());
+        let _ = (device.device_state.workers).post(share, Pacing::default(), move || shift.work());
     }
 }
 

@@ -45,7 +45,8 @@ impl Device {
     ///
     /// # Safety
     /// `raw` is a live stream of this device now, and during every call that is
-    /// passed the result or a clone of it. Dropping them needs no live stream.
+    /// passed the result or a clone of it. Dropping them needs no live stream. On a device that
+    /// [trusts streams](crate::DeviceBuilder::trust_streams), you keep the promises made there too.
     ///
     /// # Errors
     /// [`Error::Capturing`] unless that was [announced](crate::GraphPool::announce), or the backend's.

@@ -13,6 +13,7 @@ use std::sync::Arc;
 ///
 /// The capture's temporaries are kept from everyone but the pool's other graphs until this is
 /// dropped, and the work that is queued on the device by then has ended.
+#[must_use = "dropping it ends the announcement"]
 pub struct AnnouncedCapture {
     pool: GraphPool,
     state: Phase,

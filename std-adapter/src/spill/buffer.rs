@@ -10,7 +10,7 @@ use super::resident::{Memory, Resident};
 use crate::device::{Flags, Step, reclaiming};
 use crate::{Buffer, Device, Error, Pending, Rejected, Request, Stream};
 use std::sync::Arc;
-use stowmem_core::internal::Neighbours;
+use stowmem_core::internal::{Neighbours, TagOf};
 
 /// A buffer that may leave the device while it is not pinned.
 ///
@@ -247,7 +247,7 @@ impl Spillable {
     /// As [`Spillable::move_to`], on a worker thread. One buffer's moves run in order.
     /// Dropping the buffer cancels them.
     pub fn start_move_to(&self, tier: Tier) -> Pending {
-        self.0.start(move |entry| entry.move_to(tier, true))
+        self.0.start(false, move |entry| entry.move_to(tier, true))
     }
 
     /// Starts to bring it to the device, beside whatever else runs, for a later pin on `stream`.

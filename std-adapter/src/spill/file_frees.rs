@@ -2,7 +2,7 @@
 //! worker does that, and whoever needs the space waits for it.
 
 use super::file_io::Source;
-use crate::sys::{Mutex, Share, Workers};
+use crate::sys::{Mutex, Pacing, Share, Workers};
 use std::sync::Arc;
 
 pub(crate) struct FileFrees {
@@ -33,7 +33,9 @@ impl FileFrees {
             // With no thread to be had, it stays until somebody needs the space.
             let _ = self
                 .workers
-                .post(Share::FileFrees, None, move || file_frees.finish());
+                .post(Share::FileFrees, Pacing::default(), move || {
+                    file_frees.finish()
+                });
         }
     }
 

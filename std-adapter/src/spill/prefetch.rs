@@ -4,7 +4,7 @@ use super::entry::{Entry, State};
 use super::forecast::burst;
 use super::registry::Tier;
 use crate::device::Flags;
-use crate::sys::Share;
+use crate::sys::{Pacing, Share};
 use crate::{Error, Pending, Stream};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -27,6 +27,7 @@ impl Entry {
     /// Has one of its owner's workers run `job`, after those already started for it.
     fn post<T: Send + 'static>(
         self: &Arc<Self>,
+        spares_cores: bool,
         job: impl FnOnce(Option<Arc<Self>>, bool) -> Result<T, Error> + Send + 'static,
     ) -> Pending<T> {
         let share = Share::Moves(self.owner.budget(Tier::Device).cloned());
@@ -36,7 +37,8 @@ impl Entry {
             let counted = counted;
             job(counted.0.upgrade(), is_wanted)
         };
-        let mut pending = self.home.device_state().workers.start(share, key, run);
+        let pacing = Pacing { key, spares_cores };
+        let mut pending = self.home.device_state().workers.start(share, pacing, run);
         pending.stall_clock.0 = Some(self.tiers.registry.clone());
         pending
     }
@@ -44,9 +46,10 @@ impl Entry {
     /// Starts a move, which is made only if the buffer is still there.
     pub fn start(
         self: &Arc<Self>,
+        spares_cores: bool,
         job: impl FnOnce(Arc<Self>) -> Result<(), Error> + Send + 'static,
     ) -> Pending {
-        self.post(|entry, _| match entry.map(job) {
+        self.post(spares_cores, |entry, _| match entry.map(job) {
             None | Some(Err(CANCELLED)) => Ok(()),
             Some(outcome) => outcome,
         })
@@ -57,7 +60,10 @@ impl Entry {
         self: &Arc<Self>,
         job: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Pending<T> {
-        self.post(|_, is_wanted| if is_wanted { job() } else { Err(CANCELLED) })
+        self.post(
+            false,
+            |_, is_wanted| if is_wanted { job() } else { Err(CANCELLED) },
+        )
     }
 
     pub fn prefetch(self: &Arc<Self>, stream: &Stream) -> Pending {
@@ -73,7 +79,7 @@ impl Entry {
         }
         drop(state);
         let stream = stream.clone();
-        self.start(move |entry| {
+        self.start(true, move |entry| {
             let mut state = entry.still();
             if state.usage.uses != uses {
                 return Ok(());

@@ -1,6 +1,6 @@
 //! The result of a job, for its caller to wait for.
 
-use super::workers::{Key, Share, Workers, failure};
+use super::workers::{Pacing, Share, Workers, failure};
 use crate::Error;
 use crate::sys::sync::{Condvar, Mutex};
 use std::fmt;
@@ -43,7 +43,7 @@ impl Workers {
     pub fn start<T: Send + 'static>(
         &self,
         share: Share,
-        key: Key,
+        pacing: Pacing,
         job: impl FnOnce(bool) -> Result<T, Error> + Send + 'static,
     ) -> Pending<T> {
         let pending = Pending::new(None);
@@ -55,7 +55,7 @@ impl Workers {
             promise
                 .keep(catch_unwind(AssertUnwindSafe(|| job(is_wanted))).unwrap_or_else(panicked));
         };
-        match self.post(share, key, run) {
+        match self.post(share, pacing, run) {
             Ok(()) => pending,
             Err(error) => Pending::ready(Err(error)),
         }

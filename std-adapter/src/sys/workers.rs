@@ -10,7 +10,7 @@ use crate::{Budget, Error};
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use stowmem_core::{BackendError, BackendErrorKind};
 
@@ -55,7 +55,19 @@ impl Share {
 }
 
 /// Jobs of one share that have the same key run one after another.
-pub(super) type Key = Option<usize>;
+type Key = Option<usize>;
+
+/// When a job may run, beside the others of its share.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pacing {
+    pub key: Key,
+    /// Whether it waits while the share has a thread for each core. Otherwise it would take time from the work that it prepares.
+    pub spares_cores: bool,
+}
+
+/// One thread may be waiting for a disk, so it is at least 2.
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(2, |it| it.get().max(2)));
 
 struct Job {
     key: Key,
@@ -77,6 +89,8 @@ struct State {
     handed_over: VecDeque<(Share, Job)>,
     /// The threads that have no job, those that are starting included. There is one for each job handed over.
     free_threads: usize,
+    /// The process that they are in. The child of a fork has none of them.
+    process: u32,
 }
 
 #[derive(Default)]
@@ -90,17 +104,17 @@ struct Shared {
 pub(crate) struct Workers(Arc<Shared>);
 
 impl Workers {
-    /// Has a thread of `share` run `job`, after the jobs that were posted with the same `key`.
+    /// Has a thread of `share` run `job`, after the jobs that were posted with the same key.
     pub fn post(
         &self,
         share: Share,
-        key: Key,
+        pacing: Pacing,
         job: impl FnOnce() + Send + 'static,
     ) -> Result<(), Error> {
-        let run = Box::new(job);
+        let (key, run) = (pacing.key, Box::new(job));
         let mut state = self.0.state.lock();
         let known = state.queue_of(&share);
-        let may_start = known.is_none_or(|index| state.queues[index].may_start(key));
+        let may_start = known.is_none_or(|index| state.queues[index].may_start(pacing));
         let has_thread = may_start && self.find_thread(&mut state);
         let index = match known {
             Some(index) => index,
@@ -127,6 +141,10 @@ impl Workers {
 
     /// Makes sure of a free thread for one more job, unless the system refuses.
     fn find_thread(&self, state: &mut State) -> bool {
+        let process = std::process::id();
+        if std::mem::replace(&mut state.process, process) != process {
+            state.free_threads = state.handed_over.len();
+        }
         if state.free_threads == state.handed_over.len() {
             let (workers, worker) = (self.clone(), thread::Builder::new());
             let started = (worker.name("stowmem-worker".into())).spawn(move || workers.work());
@@ -184,10 +202,11 @@ impl State {
 }
 
 impl Queue {
-    fn may_start(&self, key: Key) -> bool {
+    fn may_start(&self, Pacing { key, spares_cores }: Pacing) -> bool {
+        let cores = if spares_cores { *CORES } else { usize::MAX };
         let mut keys = (self.running.iter()).chain(self.waiting.iter().map(|job| &job.key));
         // A handler on a worker may wait for the jobs that it starts, so those are not rationed.
-        (self.running.len() < self.share.most_threads() || is_worker())
+        (self.running.len() < self.share.most_threads().min(cores) || is_worker())
             && (key.is_none() || keys.all(|&other| other != key))
     }
 
@@ -201,5 +220,22 @@ impl Queue {
             .remove(self.waiting.iter().position(can_run)?)?;
         self.running.push(next.key);
         Some(next)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_job_is_left_for_a_thread_of_another_process() {
+        let workers = Workers::default();
+        workers.0.state.lock().free_threads = 1;
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let job = move || sender.send(()).unwrap();
+        workers
+            .post(Share::FileFrees, Pacing::default(), job)
+            .unwrap();
+        receiver.recv_timeout(Duration::from_secs(60)).unwrap();
     }
 }

@@ -9,7 +9,7 @@ mod block;
 
 use crate::device::{Flags, OwnedRequest};
 use crate::pool::GRANULE;
-use crate::sys::Share;
+use crate::sys::{Pacing, Share};
 use crate::{Buffer, Error, Event, Pending, Request, Stream};
 pub use attach::Attachment;
 pub use block::Wait;
@@ -70,7 +70,11 @@ impl Stream {
             Ok(event) if event.is_finished() == Ok(true) => Pending::ready(panics.report()),
             Ok(event) => {
                 let watch = move |_| event.synchronize().and(panics.report());
-                (self.device_state().workers).start(Share::Watches(self.id()), None, watch)
+                (self.device_state().workers).start(
+                    Share::Watches(self.id()),
+                    Pacing::default(),
+                    watch,
+                )
             }
             Err(error) => Pending::ready(Err(error)),
         }
@@ -105,7 +109,10 @@ impl Stream {
             caller.upgrade().ok_or(Error::TimedOut)?;
             call(&stream, &request.get())
         };
-        self.device_state().workers.start(share, None, job).await
+        self.device_state()
+            .workers
+            .start(share, Pacing::default(), job)
+            .await
     }
 
     /// Waits for `mark`. A wait on the timeline's own events would spin, on CUDA.

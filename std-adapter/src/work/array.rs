@@ -72,7 +72,7 @@ impl<T: Plain> Array<T> {
 
     /// The device address of the first value.
     pub fn address(&self) -> u64 {
-        self.span.address
+        View::from(self).address()
     }
 
     /// How many values it holds.
@@ -212,6 +212,11 @@ impl<'a, T> From<&'a mut Array<T>> for ViewMut<'a> {
 
 impl<T: Plain> std::fmt::Debug for Array<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Array({} values at {:#x})", self.len(), self.address())
+        write!(
+            f,
+            "Array({} values at {:#x})",
+            self.len(),
+            self.span.address
+        )
     }
 }

@@ -3,6 +3,7 @@
 use crate::device::Flags;
 use crate::{Buffer, Error, Name, Request, Stream, View};
 use stowmem_core::Mark;
+use stowmem_core::internal::{Neighbours, TagOf};
 
 impl Stream {
     /// Gives a buffer the request's length, and keeps as much of its contents as fits. It stays
@@ -10,7 +11,8 @@ impl Stream {
     /// for a moment both count against limits and budgets. New bytes may hold old data, unless the
     /// request is [zeroed](Request::zeroed).
     ///
-    /// New memory is as the request says, with the buffer's tag and budget if it names none. A request
+    /// New memory is as the request says, and otherwise as the buffer's was: its tag, budget, alignment, note and
+    /// `long_lived` carry over. An empty buffer has no memory, and so keeps only its budget. A request
     /// for another tag or budget, for zeros, for a region of its own or never to block always gets new
     /// memory. The last is refused while another stream is using a buffer that the host can touch.
     ///
@@ -59,7 +61,7 @@ impl Stream {
         self.pool().with_pool(|pool| pool.tag_of(&memory.block))
     }
 
-    /// New memory, with the tag and budget of `like`, that starts with as much of `contents` as fits.
+    /// New memory, like that of `like` wherever the request is silent, that starts with as much of `contents` as fits.
     pub(super) fn moved(
         &self,
         like: &Buffer,
@@ -70,7 +72,16 @@ impl Stream {
         self.enter_uncaptured()?;
         let tag = self.tag_of(like);
         let tag = request.block.tag_name().or(tag.as_ref().map(Name::as_str));
-        let request = request.or_budget(like.charge.as_ref().map(|it| it.budget()));
+        let mut request = request.or_budget(like.charge.as_ref().map(|it| it.budget()));
+        if let Some(memory) = &like.memory {
+            let old = (self.pool()).with_pool(|it| it.placement().request_like(&memory.block));
+            request = request.align(request.block.alignment().max(1 << memory.align_log2));
+            if old.is_long_lived() {
+                request = request.long_lived();
+            }
+            let note = request.block.noted().or(old.noted());
+            request = note.map_or(request, |note| request.note(note));
+        }
         let mut new = self.alloc(tag.map_or(request, |tag| request.tag(tag)))?;
         if new.is_empty() {
             // It keeps its budget, for when it grows again.

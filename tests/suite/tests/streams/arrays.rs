@@ -255,3 +255,27 @@ fn a_view_names_its_region_and_offset() {
     }
     assert_eq!(paged.alloc(KIB).unwrap().region(), None);
 }
+
+#[test]
+fn a_read_waits_for_work_on_an_arrays_address() {
+    on_sim(GIB, |sim, _, a, b| {
+        let mut array = a.alloc_array::<u8>(MIB).unwrap();
+        a.fill(&mut array, 1).unwrap();
+        sim.work(a.raw(), array.address(), MIB);
+        array.to_vec(&b).unwrap();
+        assert_eq!(sim.pending(), 0);
+    });
+}
+
+#[test]
+fn a_move_keeps_the_alignment() {
+    on_sim(GIB, |_, _, a, _| {
+        let mut buffer = a.alloc(Request::new(KIB).align(64 * KIB)).unwrap();
+        for len in [3 * KIB, 5 * KIB] {
+            let before = buffer.address();
+            a.reallocate(&mut buffer, Request::new(len).zeroed())
+                .unwrap();
+            assert!(buffer.address() != before && buffer.address() % (64 * KIB) == 0);
+        }
+    });
+}
