@@ -59,6 +59,9 @@ impl Stream {
     /// W1, for work on this stream. Waking would spoil a capture.
     #[inline]
     pub(crate) fn keep_awake(&self, tracker: &AccessTracker) -> Result<Awake, Error> {
+        if tracker.wakefulness.is_some() && !self.is_for_capture() {
+            self.enter()?;
+        }
         tracker.keep_awake(self.is_for_capture().then_some(Error::Capturing))
     }
 

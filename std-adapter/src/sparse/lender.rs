@@ -1,6 +1,6 @@
 //! Taking the memory from under a sparse buffer for a while, and putting it back.
 
-use super::{Place, SparseBuffer};
+use super::{Place, Ranges, SparseBuffer};
 use crate::device::{AccessTracker, Flags, OwnedRequest};
 
 /// Reaches a buffer's memory without borrowing the buffer. Its caller delays wakers.
@@ -41,6 +41,11 @@ impl Lender {
             },
             len: self.len,
         })
+    }
+
+    /// The ranges that the buffer lists.
+    pub fn ranges(&self) -> Ranges {
+        self.place.backing.lock().backed.clone()
     }
 
     /// Undoes [`Lender::lend`], but for the ranges that have been released since.

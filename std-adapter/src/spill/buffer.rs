@@ -144,6 +144,8 @@ impl Spillable {
             entry.tiers.tick(),
             (memory.stored_bytes(), memory.held_bytes()),
         );
+        // The caller may have queued writes of their own there, which the first copy must wait for.
+        memory.tracker().record(&entry.home);
         entry.card.stamp(now);
         let mut state = entry.state.lock();
         state.usage.history = History::born(now);

@@ -11,6 +11,7 @@ use super::resident::Resident;
 use super::tiers::{SpillOwner, Tiers};
 use crate::device::{Flags, OwnedRequest};
 use crate::pool::GRANULE;
+use crate::sparse::Ranges;
 use crate::sys::{Condvar, Mutex, SpinGuard, SpinLock, WakerDelay};
 use crate::timeline::Fence;
 use crate::{Error, KIB, Request, SparseBuffer, Stream};
@@ -59,7 +60,9 @@ pub(super) struct State {
     pub copies: Copies,
     /// Those of its copies below the device. A claim brings them up to date before it makes one.
     pub extents: Extents,
-    /// The sum of their lengths, which is always up to date.
+    /// If only these need come back to the device.
+    pub wanted: Option<Ranges>,
+    /// The sum of the extents' lengths, which is always up to date.
     pub stored_bytes: u64,
     /// What it takes of the device, when it is there.
     pub device_bytes: u64,
@@ -78,6 +81,8 @@ pub(super) struct State {
     pub is_orphan: bool,
     /// Whether its addresses have been taken from it, so that it can never come to the device again.
     pub is_retired: bool,
+    /// Whether it leaves the device only for a sleep, since its owner uses it with no pin.
+    pub is_never_evicted: bool,
     /// How many jobs have been started for it, and have yet to end.
     pub jobs: u32,
     pub usage: Usage,

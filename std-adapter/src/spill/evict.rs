@@ -192,6 +192,7 @@ impl Tiers {
             within,
             requester,
             is_tenant,
+            may_borrow: need.request.flags.contains(Flags::MAY_BORROW),
             failures,
         }
     }
@@ -244,6 +245,7 @@ impl Tiers {
                 within: self.path_below(short),
                 requester: entry.card.owner.clone(),
                 is_tenant: entry.owner.0.is_tenant,
+                may_borrow: false,
                 failures: &mut Failures::default(),
             };
             let lacking = short.map_or(bytes, |_| excess_bytes(&error));
@@ -291,9 +293,7 @@ impl Seeker<'_> {
             let would_fit = found.loose_bytes + found.pinned_bytes >= lacking_bytes;
             return match self.failures.cause {
                 Some(cause)
-                    if cause.is_out_of_memory()
-                        && need.request.flags.contains(Flags::MAY_BORROW)
-                        && !self.failures.borrows =>
+                    if cause.is_out_of_memory() && self.may_borrow && !self.failures.borrows =>
                 {
                     *self.failures = Failures {
                         borrows: true,

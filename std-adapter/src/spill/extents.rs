@@ -2,6 +2,7 @@
 
 use super::registry::Shelf;
 use crate::MIB;
+use crate::sparse::Ranges;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ const PIECE_BYTES: u64 = 4 * MIB;
 
 /// They rise, and none is empty.
 #[derive(Clone, Default)]
-pub(super) struct Extents(Arc<[Range<u64>]>);
+pub(super) struct Extents(Arc<[Piece]>);
 
 /// A part of the contents.
 #[derive(Clone)]
@@ -30,24 +31,31 @@ impl Piece {
 
 impl FromIterator<Range<u64>> for Extents {
     fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
-        Self(ranges.into_iter().filter(|it| !it.is_empty()).collect())
+        let ranges = ranges.into_iter().filter(|it| !it.is_empty());
+        let extents = ranges.scan(0, |next, range| {
+            let packed = std::mem::replace(next, *next + (range.end - range.start));
+            Some(Piece { range, packed })
+        });
+        Self(extents.collect())
     }
 }
 
 impl Extents {
+    /// The pieces that share a byte with `wanted`, at their old places in a packed copy.
+    pub fn overlapping(&self, wanted: &Ranges) -> Self {
+        let pieces = self.pieces(Shelf::Device).into_iter();
+        Self(pieces.filter(|it| wanted.set.overlaps(&it.range)).collect())
+    }
+
     pub fn whole(len: u64) -> Self {
         std::iter::once(0..len).collect()
     }
 
     /// Their offsets in a copy on `shelf`.
     pub fn on(&self, shelf: Shelf) -> impl Iterator<Item = Range<u64>> {
-        self.0.iter().scan(0, move |packed, extent| {
-            let start = std::mem::replace(packed, *packed + (extent.end - extent.start));
-            Some(if shelf == Shelf::Device {
-                extent.clone()
-            } else {
-                start..*packed
-            })
+        self.0.iter().map(move |it| match shelf {
+            Shelf::Device => it.range.clone(),
+            _ => it.packed..it.packed + it.front().end,
         })
     }
 

@@ -7,6 +7,7 @@ use super::entry::{Entry, Phase};
 use super::pin::{Hold, PinMut, PinRef};
 use super::tiers::Owner;
 use crate::device::{Step, lineage, reclaiming};
+use crate::sys::WakerDelay;
 use crate::{Error, Limit, Pending, Request, Stream};
 use std::sync::Arc;
 use stowmem_core::Mark;
@@ -61,7 +62,7 @@ impl PinSet {
     pub fn pin(&self, stream: &Stream) -> Result<Pins, Error> {
         stream.enter()?;
         (self.0.iter()).try_for_each(|(entry, writes)| entry.repay_before(*writes))?;
-        finish(self.gather(stream)?, stream)
+        finish(self.gather(stream, |holds| holds)?, stream)
     }
 
     /// As [`PinSet::pin`], but it never waits for a stream or a disk.
@@ -101,11 +102,11 @@ impl PinSet {
         self.0.iter().map(hold).collect()
     }
 
-    /// Brings every buffer to the device and holds it there, or leaves all where they were.
-    pub(super) fn gather(&self, stream: &Stream) -> Result<Vec<Hold>, Error> {
+    /// Brings every buffer to the device and gives `then` the holds on them, or leaves all where they were.
+    pub(super) fn gather<T>(&self, stream: &Stream, then: fn(Vec<Hold>) -> T) -> Result<T, Error> {
         let holds = self.hold(stream)?;
         if holds.iter().all(Hold::is_ready) {
-            return Ok(holds);
+            return Ok(then(holds));
         }
         let mut entries: Vec<_> = self.0.iter().map(|(entry, _)| entry).collect();
         entries.sort_unstable_by_key(|entry| Arc::as_ptr(entry));
@@ -130,12 +131,14 @@ impl PinSet {
             stream,
             &Request::new(requested_bytes),
             || {
+                // A waker may want a buffer that `then` is about to let go of.
+                let (_delay, fetch) = (WakerDelay::new(), || self.fetch(stream).map(then));
                 if entries.len() == 1 {
-                    return self.fetch(stream);
+                    return fetch();
                 }
                 // Groups that each fit can fail side by side, so one that does tries again alone:
                 // within the budget that refused, which leaves other tenants' groups be.
-                let (owners, fetch) = (common_owners(&entries), || self.fetch(stream));
+                let owners = common_owners(&entries);
                 match beside_others(&owners, &fetch) {
                     Err(error) if error.is_shortage() => {
                         let refuser = owners.iter().rposition(|owner| has_refused(owner, &error));

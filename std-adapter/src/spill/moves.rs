@@ -119,17 +119,19 @@ impl Claim {
         }
     }
 
-    /// Fills `to`, which is on `shelf`, from the fastest copy, and waits for that.
+    /// Fills `extents` of `to`, which is on `shelf`, from the fastest copy, and waits for that.
     /// No work uses it afterwards, so it starts afresh on `home`.
     fn fill(
         &self,
         copy_stream: &Stream,
         mut to: ViewMut<'_>,
+        extents: &Extents,
         shelf: Shelf,
         home: &Stream,
     ) -> Result<(), Error> {
         self.stop_if_unwanted()?;
-        let (entry, copies, (extents, bytes)) = (&self.entry, self.copies(), self.extents());
+        let (entry, copies) = (&self.entry, self.copies());
+        let bytes = extents.on(shelf).map(|it| it.end - it.start).sum();
         let in_file =
             (copies.in_file()).or(entry.origin.as_deref().map(|from| (Shelf::Weights, from)));
         let registry = &entry.tiers.registry;
@@ -187,12 +189,10 @@ impl Claim {
             listing: None,
         };
         let memory = arrival.memory.as_mut().expect("it was just put there");
+        let (all, wanted) = (self.extents().0, entry.state.lock().wanted.clone());
+        let extents = (wanted.as_ref()).map_or_else(|| all.clone(), |it| all.overlapping(it));
         if let Memory::Range(range) = memory {
-            range.back_with(
-                request.flags,
-                copy_stream,
-                self.extents().0.on(Shelf::Device),
-            )?;
+            range.back_with(request.flags, copy_stream, extents.on(Shelf::Device))?;
         }
         entry.card.stamp(entry.tiers.now());
         let held_bytes = memory.held_bytes();
@@ -204,11 +204,25 @@ impl Claim {
             memory.place().address(),
         ));
         self.stop_seeking();
-        self.fill(copy_stream, memory.view_mut(), Shelf::Device, stream)?;
+        self.fill(
+            copy_stream,
+            memory.view_mut(),
+            &extents,
+            Shelf::Device,
+            stream,
+        )?;
         self.record(Action::Restore, memory);
+        let stored_bytes = memory.stored_bytes();
         let whole = arrival.memory.take().zip(arrival.listing.take());
         let mut state = entry.state.lock();
         state.copies.device = whole.map(|(memory, listing)| Arc::new(Resident { memory, listing }));
+        // The copies below have more than it has now.
+        let is_cut = std::mem::replace(&mut state.stored_bytes, stored_bytes) != stored_bytes;
+        drop(state);
+        if is_cut {
+            self.drop_copy(Tier::Host);
+            self.drop_copy(Tier::File);
+        }
         Ok(())
     }
 
@@ -326,7 +340,7 @@ impl Claim {
         if self.copies().has(Tier::Host) {
             return Ok(());
         }
-        let bytes = self.extents().1;
+        let (extents, bytes) = self.extents();
         let request = Request::new(bytes).budget(entry.owner.host_budget());
         // If the pool is full, the error doesn't blame the device.
         let mut buffer = (host.default_stream().alloc(request)).map_err(|error| match error {
@@ -336,7 +350,8 @@ impl Claim {
             _ => error,
         })?;
         let to = (&mut buffer).into();
-        (entry.copy_streams).lend(|it| self.fill(it, to, Shelf::Host, host.default_stream()))?;
+        (entry.copy_streams)
+            .lend(|it| self.fill(it, to, &extents, Shelf::Host, host.default_stream()))?;
         let _listing = entry.list(Shelf::Host, bytes, Some(buffer.address()));
         entry.state.lock().copies.host = Some(Arc::new(InHost { buffer, _listing }));
         Ok(())

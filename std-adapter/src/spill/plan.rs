@@ -130,7 +130,7 @@ impl<'a, 's> Planner<'a, 's> {
             self.lots.clear();
             self.explore(&seeds, true);
         }
-        let Some((_, victims)) = self.best.take() else {
+        let Some((price, victims)) = self.best.take() else {
             let in_lots = self.lots.iter().flat_map(|lot| &lot.victims);
             let mut seen = BTreeSet::new();
             let victims = in_lots
@@ -143,6 +143,11 @@ impl<'a, 's> Planner<'a, 's> {
                 ..Plan::default()
             };
         };
+        let might_do =
+            |&(rank, bytes): &(Rank, u64)| rank <= self.rank && bytes <= self.most_bytes();
+        if price.0 && self.survey.unseen.iter().any(might_do) {
+            return Plan::default();
+        }
         let is_spared = |&it: &usize| self.price(self.bill(it)).0 && !victims.contains(&it);
         Plan {
             spared: Some(seeds[0]).filter(is_spared),
@@ -182,19 +187,18 @@ impl<'a, 's> Planner<'a, 's> {
     /// Bytes beyond the need are not wasted, since the next requests will use their room. But in
     /// a loop each evicted byte is read again, and the room may lie idle for most of a pass.
     fn price(&self, Bill(bytes, unpaid_bytes, cost): Bill) -> Price {
-        let Goal {
-            request_bytes,
-            page_size,
-            ..
-        } = self.goal;
-        let most_bytes = (request_bytes.saturating_mul(MOST_EXCESS)).saturating_add(page_size);
-        let used_share = (request_bytes as f64 / bytes as f64).min(1.0);
+        let used_share = (self.goal.request_bytes as f64 / bytes as f64).min(1.0);
         let share = if self.survey.sees_a_loop() {
             1.0
         } else {
             used_share
         };
-        (unpaid_bytes > most_bytes, cost * share, bytes)
+        (unpaid_bytes > self.most_bytes(), cost * share, bytes)
+    }
+
+    /// The most that a plan evicts, unless it is excessive.
+    fn most_bytes(&self) -> u64 {
+        (self.goal.request_bytes.saturating_mul(MOST_EXCESS)).saturating_add(self.goal.page_size)
     }
 
     fn is_best(&self, price: Price) -> bool {

@@ -90,6 +90,8 @@ pub(super) fn standing(owner: Option<&Budget>, requester: &[BudgetId]) -> Standi
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     pub is_needed: bool,
+    /// What was prefetched goes last, whoever's the others are.
+    pub is_awaited: bool,
     /// When a budget refuses, the requester pays with its own buffers first.
     pub is_others: bool,
     pub standing: Standing,

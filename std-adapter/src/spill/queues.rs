@@ -89,8 +89,8 @@ pub(super) struct Sampling<'a> {
 
 #[derive(Default)]
 pub(super) struct Sample {
-    /// Each says whether its queue has others that were left out.
-    pub entries: Vec<(Arc<Entry>, bool)>,
+    /// Each has its bytes beside it if its queue, of much the same sizes, has others that were left out.
+    pub entries: Vec<(Arc<Entry>, Option<u64>)>,
     pub skips_owners: bool,
 }
 
@@ -227,10 +227,9 @@ impl Queues {
                 if records.clone().map(|it| it.bytes).sum::<u64>() >= wanted_bytes {
                     sufficient.get_or_insert(preference);
                 }
-                let entries = records.filter_map(|it| it.card.entry.upgrade());
-                sample
-                    .entries
-                    .extend(entries.map(|entry| (entry, has_more)));
+                let listed =
+                    |it: &Record| Some((it.card.entry.upgrade()?, has_more.then_some(it.bytes)));
+                sample.entries.extend(records.filter_map(listed));
             }
         }
         sample

@@ -107,13 +107,16 @@ impl Device {
     /// As [`Device::sleep`] for the tag, and as [`PinSet::pin`] for want of room.
     pub fn wake(&self, tag: &str) -> Result<(), Error> {
         let (tiers, tag) = self.tiers_and(tag)?;
+        let fasten_all = || (tiers.sleepers(tag).iter()).fold(true, |all, it| it.fasten() & all);
+        // Those that sleep learn what they have released meanwhile.
+        fasten_all();
         loop {
             let mut entries = tagged(&tiers, tag)?;
             entries.retain(|entry| !entry.state.lock().writer);
             let set = PinSet(entries.into_iter().map(|entry| (entry, false)).collect());
-            drop(set.gather(self.default_stream())?);
-            // Another thread may have evicted one since, or have it pinned for a wake of its own.
-            if (tiers.sleepers(tag).iter()).fold(true, |all, it| it.fasten() & all) {
+            set.gather(self.default_stream(), drop)?;
+            // Another thread may have one pinned for a wake of its own.
+            if fasten_all() {
                 return Ok(());
             }
             thread::yield_now();

@@ -5,6 +5,7 @@ use super::pin::Hold;
 use super::resident::{Memory, Resident};
 use super::{Eviction, Spillable, Tier};
 use crate::device::Flags;
+use crate::sparse::Ranges;
 use crate::{Device, Error, Pending, Rejected, SparseBuffer, Stream, ViewMut};
 use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
@@ -60,7 +61,10 @@ impl SparseBuffer {
     #[allow(clippy::result_large_err, reason = "it hands the buffer back")]
     pub(crate) fn into_sleeper(self) -> Result<SpillableSparse, Rejected<Self>> {
         match self.new_entry() {
-            Ok(entry) => Ok(self.inside(entry)),
+            Ok(entry) => {
+                entry.state.lock().is_never_evicted = true;
+                Ok(self.inside(entry))
+            }
             Err(error) => Err(Rejected::new(self, error)),
         }
     }
@@ -147,6 +151,17 @@ impl SpillableSparse {
     /// Says that its contents need not be kept, with no effect on where it is.
     pub(crate) fn forget_contents(&self) {
         self.0.0.state.lock().copies.modified = false;
+    }
+
+    /// Says that only `wanted` need come back to the device, or little more.
+    pub(crate) fn want_only(&self, wanted: Ranges) {
+        let mut state = self.0.0.state.lock();
+        if wanted.bytes < state.stored_bytes {
+            if state.phase == Phase::Still && state.copies.device.is_none() {
+                state.device_bytes = wanted.bytes;
+            }
+            state.wanted = Some(wanted);
+        }
     }
 
     /// What it takes of the device now.

@@ -74,9 +74,13 @@ impl SparseSleeper {
 impl State {
     /// Gives the buffer its memory back if that is on the device. Otherwise it gives what is to be brought there.
     fn fasten(&mut self) -> Option<Arc<SpillableSparse>> {
-        if let Some(memory) = self.asleep.as_ref()?.take_back() {
-            self.lender.take_back(memory);
-            self.asleep = None;
+        let asleep = self.asleep.as_ref()?;
+        match asleep.take_back() {
+            Some(memory) => {
+                self.lender.take_back(memory);
+                self.asleep = None;
+            }
+            None => asleep.want_only(self.lender.ranges()),
         }
         self.asleep.clone()
     }

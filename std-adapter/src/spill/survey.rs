@@ -31,6 +31,8 @@ pub(super) struct Seeker<'a> {
     pub within: BudgetPath,
     pub requester: BudgetPath,
     pub is_tenant: bool,
+    /// Whether its victims may go to borrowed memory if need be.
+    pub may_borrow: bool,
     pub failures: &'a mut Failures,
 }
 
@@ -45,6 +47,15 @@ pub(super) struct Failures {
     pub borrows: bool,
 }
 
+impl Failures {
+    fn rule_out(&self, entry: &Entry, state: &State) -> bool {
+        let covers = |(owner, len): &(SpillOwner, u64)| {
+            Arc::ptr_eq(&owner.0, &entry.owner.0) && state.stored_bytes >= *len
+        };
+        self.ruled_out.iter().any(covers)
+    }
+}
+
 impl Seeker<'_> {
     pub fn has_way_down(&self) -> bool {
         match self.tier {
@@ -57,7 +68,7 @@ impl Seeker<'_> {
     /// Whether the tier's copy could leave now, and if so whether with no write.
     pub fn could_leave(&self, entry: &Entry, state: &State) -> Option<bool> {
         let is_held = match self.tier {
-            Tier::Device => state.is_pinned(),
+            Tier::Device => state.is_pinned() || state.is_never_evicted,
             // A pin keeps the contents on the device, if they have got there.
             _ => state.is_pinned() && state.copies.device.is_none(),
         };
@@ -67,10 +78,7 @@ impl Seeker<'_> {
         if state.copies.can_spare(self.tier) {
             return Some(true);
         }
-        let rules_out = |(owner, len): &(SpillOwner, u64)| {
-            Arc::ptr_eq(&owner.0, &entry.owner.0) && state.stored_bytes >= *len
-        };
-        (self.has_way_down() && !self.failures.ruled_out.iter().any(rules_out)).then_some(false)
+        (self.has_way_down() && !self.failures.rule_out(entry, state)).then_some(false)
     }
 
     /// How `owner` stands, unless its refunds would not reach the budget that is short.
@@ -110,6 +118,8 @@ pub(super) struct Survey<'a> {
     pub pinned_bytes: u64,
     /// The first rank that has buffers which it didn't look at.
     pub unseen_from: Option<Rank>,
+    /// The ranks and sizes that those are like.
+    pub unseen: Vec<(Rank, u64)>,
 }
 
 impl<'a> Survey<'a> {
@@ -129,6 +139,7 @@ impl<'a> Survey<'a> {
         // Other owners are sampled, and looked through only to spare those who are to go last.
         let last_open = Rank {
             is_needed: true,
+            is_awaited: false,
             is_others: seeker.short.is_some(),
             standing: Standing::Open,
             preference: Preference::Normal,
@@ -145,19 +156,30 @@ impl<'a> Survey<'a> {
             loose_bytes: 0,
             pinned_bytes: 0,
             unseen_from: sample.skips_owners.then_some(last_open),
+            unseen: Vec::new(),
         };
-        for (entry, has_more) in sample.entries {
-            let (rank, victim) = survey.judge(&entry);
-            if rank.is_some() && victim.is_none() {
+        // Behind those that had no room below there may be a clean one, but an exchange needn't find it.
+        let has_other_ways =
+            seeker.tier != Tier::Device || (seeker.may_borrow && !seeker.failures.borrows);
+        for (entry, more_like_it) in sample.entries {
+            let (Some(rank), victim) = survey.judge(&entry) else {
+                continue;
+            };
+            let is_ruled_out =
+                victim.is_none() && seeker.failures.rule_out(&entry, &entry.state.lock());
+            if victim.is_none() && !is_ruled_out {
                 // So that it doesn't stay at the head of its queue.
                 entry.card.stamp(now);
             }
-            survey.unseen_from = rank
-                .filter(|_| has_more)
-                .into_iter()
-                .chain(survey.unseen_from)
-                .min();
+            let unseen = more_like_it.filter(|_| !(is_ruled_out && has_other_ways));
+            survey.unseen.extend(unseen.map(|bytes| (rank, bytes)));
         }
+        survey.unseen_from = (survey
+            .unseen
+            .iter()
+            .map(|it| it.0)
+            .chain(survey.unseen_from))
+        .min();
         survey.forecast = trend.forecast(now, survey.victims.iter().map(|it| it.history));
         survey
     }
@@ -207,6 +229,7 @@ impl<'a> Survey<'a> {
         let is_others = seeker.short.is_some() && *owner != seeker.requester;
         let rank = Rank {
             is_needed,
+            is_awaited: preference == Preference::Awaited,
             is_others,
             standing,
             preference,

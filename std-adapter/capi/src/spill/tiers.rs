@@ -122,9 +122,10 @@ pub unsafe extern "C" fn stowmem_device_tier_budget(
     guard(|| unsafe { give_handle(out, find) })
 }
 
-/// Takes every spillable buffer and graph pool with `tag` off the device, and gives its memory back to the
-/// backend. Each must keep its address, and have no pin. `flags` is 0 or `STOWMEM_SLEEP_DISCARD`.
-/// `slept_bytes` may be null.
+/// Takes every spillable buffer, sparse buffer and graph pool with `tag` off the device, and gives its memory back
+/// to the backend. Each must keep its address, and have no pin. No pointer into them may be used until they wake.
+/// A sparse buffer stays if it has given the host a pointer, and has not been backed, released or written through
+/// another call since. `flags` is 0 or `STOWMEM_SLEEP_DISCARD`. `slept_bytes` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stowmem_device_sleep(
     device: Option<&stowmem_device>,

@@ -17,7 +17,7 @@ const CALLS: u64 = 200;
 /// The time of one call, among so many of whatever the row names.
 type Row = fn(u64) -> Result<Duration, Error>;
 
-const ROWS: [(&str, Row); 16] = [
+const ROWS: [(&str, Row); 17] = [
     ("`back(..len)` of one more page, among pages", growing),
     (
         "`release` on a busy stream, among released pages",
@@ -51,6 +51,10 @@ const ROWS: [(&str, Row); 16] = [
     (
         "A spilling pin, beside another device's buffers",
         beside_a_sibling,
+    ),
+    (
+        "A spilling pin with every tier full, among written buffers",
+        exchanging,
     ),
     ("A spilling pin, among tenants", |count| {
         spilling(count, true)
@@ -178,6 +182,18 @@ fn among_plain(count: u64, stride: usize, keeps_address: bool) -> Result<Duratio
             request
         },
     )
+}
+
+fn exchanging(count: u64) -> Result<Duration, Error> {
+    let (bytes, scratch) = (count * PAGE / 2, std::env::temp_dir());
+    let builder = builder()?.1.limit(bytes).spill_to_host(bytes);
+    let device = (builder.spill_to_dir(scratch).spill_file_limit(PAGE)).build()?;
+    let stream = device.default_stream();
+    let buffers = Vec::from_iter(std::iter::from_fn(|| stream.alloc_spillable(PAGE).ok()));
+    let mut away = (buffers.iter().cycle()).filter(|it| it.tier() != Some(Tier::Device));
+    time_after(2, |_| {
+        away.next().map_or(Ok(()), |it| it.pin(stream).map(drop))
+    })
 }
 
 fn beside_a_sibling(count: u64) -> Result<Duration, Error> {

@@ -129,3 +129,25 @@ fn a_buffer_that_becomes_spillable_keeps_its_alignment_and_tag() {
     assert_eq!(buffer.pin(&rig.stream).unwrap().address() % (64 * KIB), 0);
     assert_eq!(rig.device.tags()[0].blocks.current, 1);
 }
+
+#[test]
+fn a_small_victim_is_found_behind_pinned_ones() {
+    on_sim(Sim::builder(), |_, builder| {
+        let (rig, budget) = (
+            Rig::new(builder),
+            stowmem::Budget::new("b", 88 * M).unwrap(),
+        );
+        let resident = |len| {
+            let buffer = rig
+                .stream
+                .spillable_zeros(Request::new(len).budget(&budget))
+                .unwrap();
+            (buffer.pin(&rig.stream).unwrap(), buffer)
+        };
+        let large = resident(48 * M).1;
+        let (mut pins, _small): (Vec<_>, Vec<_>) = (0..20).map(|_| resident(2 * M)).unzip();
+        pins.drain(8..12);
+        resident(2 * M);
+        assert_eq!(large.tier(), Some(Tier::Device));
+    });
+}

@@ -99,3 +99,24 @@ fn a_move_that_nobody_can_want_is_cancelled() {
     let stats = rig.device.spill_stats();
     assert_eq!((stats.file.read_bytes, stats.device.buffers), (7 * UNIT, 7));
 }
+
+#[test]
+fn another_budgets_buffer_goes_before_the_requesters_prefetched_one() {
+    let (rig, parent) = (
+        Rig::new(host()),
+        stowmem::Budget::new("parent", 8 * M).unwrap(),
+    );
+    let [ours, theirs] = ["a", "b"].map(|it| parent.child(it, stowmem::Limit::Unlimited).unwrap());
+    let zeros = |budget| {
+        rig.stream
+            .spillable_zeros(stowmem::Request::new(4 * M).budget(budget))
+    };
+    let [other, first, second] = [&theirs, &ours, &ours].map(|it| zeros(it).unwrap());
+    other.pin(&rig.stream).unwrap();
+    first.prefetch(&rig.stream).wait().unwrap();
+    second.prefetch(&rig.stream).wait().unwrap();
+    assert_eq!(
+        [other, first].map(|it| it.tier()),
+        [None, Some(Tier::Device)]
+    );
+}

@@ -222,3 +222,55 @@ fn any_backend_call_of_a_sleep_and_a_wake_may_fail() {
         assert!(call > 10);
     }
 }
+
+#[test]
+fn what_it_released_in_its_sleep_needs_no_room_to_wake() {
+    for (kept, has_file) in [
+        (0..0, false),
+        (21 * M..22 * M, false),
+        (21 * M..22 * M, true),
+    ] {
+        let rig = match has_file {
+            true => Rig::with_file(host(), 64 * M),
+            false => Rig::new(host().spill_to_host(64 * M)),
+        };
+        let mut cache = rig
+            .stream
+            .alloc_sparse(Request::new(24 * M).tag("kv"))
+            .unwrap();
+        cache.back(&rig.stream, ..).unwrap();
+        (rig.stream
+            .upload(cache.view_mut(kept.clone()).unwrap(), &contents(&kept)))
+        .unwrap();
+        rig.device.sleep("kv", Contents::Keep).unwrap();
+        cache.release(&rig.stream, ..kept.start).unwrap();
+        cache.release(&rig.stream, kept.end..).unwrap();
+        rig.device.held_budget().set_limit(4 * M);
+
+        rig.device.wake("kv").unwrap();
+        assert_holds(
+            &rig,
+            &cache,
+            Some(kept).filter(|it| !it.is_empty()).as_slice(),
+        );
+        assert!(cache.held_bytes() <= 2 * M);
+    }
+}
+
+#[test]
+fn a_sleep_keeps_what_its_own_stream_wrote_after_another() {
+    let rig = Rig::new(host().spill_to_host(16 * M));
+    let mut cache = cache(&rig, &tenant());
+    let other = rig.device.new_stream().unwrap();
+    other.fill(cache.view_mut(5..6).unwrap(), 1).unwrap();
+    other.synchronize().unwrap();
+    let address = cache.address() as usize + 5;
+    let kernel = move || {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        // SAFETY: the byte is backed, and its memory outlives the work on the allocating stream.
+        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(address).write(2) };
+    };
+    rig.stream.run(kernel).unwrap();
+    rig.device.sleep("kv", Contents::Keep).unwrap();
+    assert_eq!(rig.bytes(cache.view(5..6).unwrap()), [2]);
+}
