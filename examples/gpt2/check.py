@@ -26,6 +26,7 @@ class Run:
     read_share: float
     resident_mib: float
     seconds: float
+    cpu_seconds: float
 
 
 def run(program: str, model: str, prompt: str, tokens: int, budget: int | None) -> Run:
@@ -43,15 +44,18 @@ def run(program: str, model: str, prompt: str, tokens: int, budget: int | None) 
     report = json.loads(output)
     share = report["bytes_read"] / tokens / report["weight_bytes"]
     resident_mib = usage.ru_maxrss * 1024 / MIB
-    return Run(report["ids"], report["bytes_written"], share, resident_mib, seconds)
+    times = seconds, usage.ru_utime + usage.ru_stime
+    return Run(report["ids"], report["bytes_written"], share, resident_mib, *times)
 
 
 def main(program: str, model: str, rounds: str = "1") -> None:
     cases = json.loads(Path(__file__).with_name("greedy.json").read_text())
     runs: dict[int | None, list[Run]] = {budget: [] for budget in BUDGETS_MIB}
     faults = []
-    for case in cases * int(rounds):
-        for budget, results in runs.items():
+    # A budget's runs follow each other, since a virtual machine is slow to give out
+    # pages that no process has used lately.
+    for budget, results in list(runs.items()) * int(rounds):
+        for case in cases:
             expected = case["greedy_ids"]
             result = run(program, model, case["prompt"], len(expected), budget)
             results.append(result)
@@ -71,14 +75,14 @@ def main(program: str, model: str, rounds: str = "1") -> None:
         faults.append(f"a long prompt: {tight.resident_mib:.0f} MiB resident at 32 MiB")
 
     unlimited = min(result.seconds for result in runs[None])
-    print("budget MiB  peak resident MiB  weights read per token  seconds  ratio")
+    print("budget MiB  peak resident MiB  weights read per token  seconds  ratio   CPU")
     for budget, results in runs.items():
         resident = max(result.resident_mib for result in results)
         share = max(result.read_share for result in results)
-        seconds = min(result.seconds for result in results)
+        seconds, cpu = min((result.seconds, result.cpu_seconds) for result in results)
         print(
             f"{budget or 'none':>10}  {resident:17.0f}  {share:22.1%}"
-            f"  {seconds:7.2f}  {seconds / unlimited:5.2f}"
+            f"  {seconds:7.2f}  {seconds / unlimited:5.2f}  {cpu:4.2f}"
         )
     if faults:
         sys.exit("\n".join(faults))

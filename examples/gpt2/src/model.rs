@@ -9,7 +9,7 @@ use stowmem::{Buffer, PinRef, PinSet, Request, Spillable, Stream};
 
 /// A prompt is taken this many tokens at a time, which bounds the activations.
 const BATCH: usize = 64;
-/// How many tiles ahead of its use one is prefetched. A read takes about as long as a product.
+/// How many tiles ahead of its use one is prefetched. A read takes longer than a product, so several must overlap.
 const LOOK_AHEAD: usize = 4;
 /// No size in a configuration is larger, so that no product of them overflows.
 const MAX_SIDE: u64 = 1 << 24;

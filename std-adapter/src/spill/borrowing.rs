@@ -9,6 +9,7 @@
 
 use super::entry::{Claim, Entry, Phase};
 use super::file_io::{Slot, Source};
+use super::refusals::Refusals;
 use super::registry::{Listing, Shelf};
 use super::tiers::{SpillOwner, Tiers};
 use crate::Error;
@@ -83,20 +84,17 @@ impl Tiers {
 
     /// Moves down the borrowers that the tiers have room for now. The others stay whole where they are.
     pub(super) fn repay_what_fits(&self) {
-        // Each refusal takes a survey of the tiers, so nothing as long is tried after one.
-        let mut refused: Vec<(SpillOwner, u64)> = Vec::new();
+        let mut refused = Refusals::default();
         for entry in self.borrowers() {
             let state = entry.state.lock();
             let len = state.stored_bytes;
-            let is_hopeless = refused
-                .iter()
-                .any(|it| Arc::ptr_eq(&it.0.0, &entry.owner.0) && it.1 <= len);
+
             if state.phase == Phase::Still
                 && state.copies.borrowed.is_some()
-                && !is_hopeless
+                && !refused.cover(&entry.owner, len)
                 && entry.claim(state, Phase::Moving).copy_down().is_err()
             {
-                refused.push((entry.owner.clone(), len));
+                refused.add(&entry.owner, len);
             }
         }
     }

@@ -67,7 +67,7 @@ impl Seeker<'_> {
     /// Evicts victims in order until `most_bytes` have gone, or one can't go. Says whether a
     /// second attempt is worth making: something has gone, or has changed since the survey.
     fn evict(&mut self, victims: &[(Weak<Entry>, u64, u64)], most_bytes: u64) -> bool {
-        let (mut freed_bytes, failures) = (0, self.failures.ruled_out.len());
+        let (mut freed_bytes, mut has_failed) = (0, false);
         for (entry, bytes, bet) in victims {
             let Some(entry) = entry.upgrade().filter(|_| freed_bytes < most_bytes) else {
                 break;
@@ -83,13 +83,14 @@ impl Seeker<'_> {
                     } else {
                         0
                     };
-                    self.failures.ruled_out.push((entry.owner.clone(), len));
+                    self.failures.ruled_out.add(&entry.owner, len);
+                    has_failed = true;
                     break;
                 }
             }
         }
         self.tiers.registry.lists.lock().evicted_bytes[self.tier as usize] += freed_bytes;
-        freed_bytes > 0 || self.failures.ruled_out.len() == failures
+        freed_bytes > 0 || !has_failed
     }
 
     fn evict_one(&self, entry: &Arc<Entry>, bet: u64) -> Result<(), Error> {

@@ -34,6 +34,7 @@ mod plan;
 mod policy;
 mod prefetch;
 mod queues;
+mod refusals;
 mod registry;
 mod resident;
 mod sleep;

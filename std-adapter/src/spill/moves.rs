@@ -5,9 +5,9 @@ use super::entry::{Claim, Entry, FILE_GRANULE, Phase, State};
 use super::extents::Extents;
 use super::file_io::{self, Slot};
 use super::prefetch::CANCELLED;
+use super::refusals::Refusals;
 use super::registry::{Listing, Shelf, Tier};
 use super::resident::{Memory, Resident};
-use super::tiers::SpillOwner;
 use crate::device::{AccessTracker, Flags, record};
 use crate::record::Action;
 use crate::sys::SpinGuard;
@@ -303,12 +303,11 @@ impl Claim {
 
     /// Makes sure of a copy in a tier below the device, if it needs one.
     pub fn copy_down(&self) -> Result<(), Error> {
-        self.copy_down_among(&mut Vec::new())
+        self.copy_down_among(&mut Refusals::default())
     }
 
-    /// As [`Claim::copy_down`], for one of many. Each refusal takes a survey of the host tier, so
-    /// the owners that it has `refused` go to the file first.
-    pub fn copy_down_among(&self, refused: &mut Vec<SpillOwner>) -> Result<(), Error> {
+    /// As [`Claim::copy_down`], for one of many. The owners that the host tier has `refused` go to the file first.
+    pub fn copy_down_among(&self, refused: &mut Refusals) -> Result<(), Error> {
         let tiers = &self.entry.tiers;
         let copies = self.copies();
         if copies.borrowed.is_none() && copies.can_spare(Tier::Device) {
@@ -319,14 +318,14 @@ impl Claim {
             return self.copy_to_file();
         }
         let owner = &self.entry.owner;
-        if refused.iter().any(|it| Arc::ptr_eq(&it.0, &owner.0)) {
+        if refused.cover(owner, 0) {
             return self
                 .copy_to_file()
                 .or_else(|error| self.copy_to_host().or(Err(error)));
         }
         match self.copy_to_host() {
             Err(error) if error.is_out_of_memory() && tiers.file.is_some() => {
-                refused.push(owner.clone());
+                refused.add(owner, 0);
                 self.copy_to_file()
             }
             outcome => outcome,

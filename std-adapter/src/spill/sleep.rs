@@ -2,6 +2,7 @@
 
 use super::entry::{Claim, Entry, Phase};
 use super::group::PinSet;
+use super::refusals::Refusals;
 use super::tiers::Tiers;
 use crate::sys::thread;
 use crate::{Device, Error, Name};
@@ -77,7 +78,7 @@ impl Device {
         claims.iter().for_each(Claim::stop_seeking);
         if contents == Contents::Keep {
             let is_here = |claim: &&Claim| claim.entry.state.lock().copies.device.is_some();
-            let mut refused = Vec::new();
+            let mut refused = Refusals::default();
             (claims.iter().filter(is_here))
                 .try_for_each(|claim| claim.copy_down_among(&mut refused))?;
         }

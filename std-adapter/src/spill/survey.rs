@@ -4,6 +4,7 @@ use super::entry::{Entry, Phase, State};
 use super::forecast::{Forecast, History};
 use super::policy::{Preference, Rank, Standing, standing};
 use super::queues::Sampling;
+use super::refusals::Refusals;
 use super::registry::Tier;
 use super::resident::Place;
 use super::tiers::{SpillOwner, Tiers};
@@ -41,19 +42,9 @@ pub(super) struct Seeker<'a> {
 pub(super) struct Failures {
     /// Why the first failed.
     pub cause: Option<Error>,
-    /// For each, the owner, and a length from which its buffers are not tried again.
-    pub ruled_out: Vec<(SpillOwner, u64)>,
+    pub ruled_out: Refusals,
     /// Whether victims go to borrowed memory, since the tiers have no room for them.
     pub borrows: bool,
-}
-
-impl Failures {
-    fn rule_out(&self, entry: &Entry, state: &State) -> bool {
-        let covers = |(owner, len): &(SpillOwner, u64)| {
-            Arc::ptr_eq(&owner.0, &entry.owner.0) && state.stored_bytes >= *len
-        };
-        self.ruled_out.iter().any(covers)
-    }
 }
 
 impl Seeker<'_> {
@@ -78,7 +69,11 @@ impl Seeker<'_> {
         if state.copies.can_spare(self.tier) {
             return Some(true);
         }
-        (self.has_way_down() && !self.failures.rule_out(entry, state)).then_some(false)
+        (self.has_way_down() && !self.rules_out(entry, state)).then_some(false)
+    }
+
+    fn rules_out(&self, entry: &Entry, state: &State) -> bool {
+        (self.failures.ruled_out).cover(&entry.owner, state.stored_bytes)
     }
 
     /// How `owner` stands, unless its refunds would not reach the budget that is short.
@@ -165,8 +160,7 @@ impl<'a> Survey<'a> {
             let (Some(rank), victim) = survey.judge(&entry) else {
                 continue;
             };
-            let is_ruled_out =
-                victim.is_none() && seeker.failures.rule_out(&entry, &entry.state.lock());
+            let is_ruled_out = victim.is_none() && seeker.rules_out(&entry, &entry.state.lock());
             if victim.is_none() && !is_ruled_out {
                 // So that it doesn't stay at the head of its queue.
                 entry.card.stamp(now);
