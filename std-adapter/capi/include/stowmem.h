@@ -1226,9 +1226,10 @@ stowmem_status stowmem_device_tier_budget(const struct stowmem_device *device,
                                           uint32_t tier,
                                           struct stowmem_budget **out);
 
-// Takes every spillable buffer and graph pool with `tag` off the device, and gives its memory back to the
-// backend. Each must keep its address, and have no pin. `flags` is 0 or `STOWMEM_SLEEP_DISCARD`.
-// `slept_bytes` may be null.
+// Takes every spillable buffer, sparse buffer and graph pool with `tag` off the device, and gives its memory back
+// to the backend. Each must keep its address, and have no pin. No pointer into them may be used until they wake.
+// A sparse buffer stays if it has given the host a pointer, and has not been backed, released or written through
+// another call since. `flags` is 0 or `STOWMEM_SLEEP_DISCARD`. `slept_bytes` may be null.
 stowmem_status stowmem_device_sleep(const struct stowmem_device *device,
                                     const char *tag,
                                     uint32_t flags,
