@@ -26,29 +26,21 @@ impl<A: HeapAccess> SlowPath<A> {
     /// For a caller who can evict: in a full heap of many small holes, a shortage is then reported
     /// after a bounded search, though a thorough one might have found room.
     pub fn allow_haste(&mut self) {
-        let heap = self.heap_mut();
-        if let Some(credit) = heap.haste_credit.checked_sub(1) {
-            (heap.haste_credit, self.is_hasty) = (credit, true);
-            return;
-        }
+        let credit = self.heap().haste_credit;
+        self.heap_mut().haste_credit = credit.saturating_sub(1);
         let is_full = self.idle_bytes() < self.held_bytes() / Policy::IDLE_SHARE_WORTH_SEARCHING;
-        let mut holes = self
-            .heap()
-            .layout
-            .vacant(0)
-            .skip(Policy::MOST_HOLES_WORTH_SEARCHING);
-        let has_many = is_full && holes.next().is_some();
-        drop(holes);
-        self.is_hasty = has_many;
+        self.is_hasty = credit > 0 || (is_full && self.has_many_holes());
+    }
+
+    fn has_many_holes(&self) -> bool {
+        let mut holes = self.heap().layout.vacant(0);
+        holes.nth(Policy::MOST_HOLES_WORTH_SEARCHING).is_some()
     }
 
     /// Every hole has been searched in vain. Those who may hurry do so until that has been paid for.
     pub fn note_futile_search(&mut self) {
-        if self.is_hasty {
-            return;
-        }
-        let holes = self.heap().layout.vacant(0).count();
-        if holes > Policy::MOST_HOLES_WORTH_SEARCHING {
+        if !self.is_hasty && self.has_many_holes() {
+            let holes = self.heap().layout.vacant(0).count();
             self.heap_mut().haste_credit = holes / Policy::HOLES_PER_HASTY_CALL;
         }
     }
