@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::task::{Context, Wake, Waker};
 use stowmem::core::backend::Window;
 use stowmem::core::{Budgets, Growing, Heap, LockedPool};
+use stowmem::internal::settle;
 use stowmem::{Budget, Device, GraphPool, MIB, Request, StdLock, Tier, sim::Sim};
 
 struct Inline<F>(F, AtomicU32);
@@ -31,7 +32,11 @@ fn wakes(
     );
     let mut poll = || waiting.as_mut().poll(&mut Context::from_waker(&waker));
     assert!(poll().is_pending());
+    // A worker of the device's looks for room too. It has found none, and is at rest.
+    settle(budget);
+    assert_eq!(inline.1.load(SeqCst), 0);
     make_room();
+    settle(budget);
     assert_eq!(inline.1.load(SeqCst), 1);
     assert!(poll().is_ready());
 }
@@ -44,11 +49,14 @@ fn a_waker_of_a_budget_on_held_bytes_may_allocate() {
         .build()
         .unwrap();
     let stream = device.new_stream().unwrap();
-    drop(stream.alloc(8 * MIB).unwrap());
+    let buffer = stream.alloc(8 * MIB).unwrap();
     let allocate = move || drop(stream.alloc(MIB).unwrap());
     wakes(&held, 4 * MIB, allocate, || {
-        assert_eq!(device.trim(0), Ok(8 * MIB))
+        drop(buffer);
+        device.trim(0).unwrap();
     });
+    device.trim(0).unwrap();
+    assert_eq!(held.used_bytes(), 0);
 }
 
 #[test]
@@ -82,7 +90,9 @@ fn a_waker_may_call_the_graph_pool_that_made_room() {
 
 #[test]
 fn a_waker_may_pin_the_buffer_whose_eviction_made_room() {
-    let budget = Budget::new("tenant", 3 * MIB).unwrap();
+    // The waiter is another tenant, so that no worker may evict for it.
+    let server = Budget::new("server", 3 * MIB).unwrap();
+    let [budget, waiter] = ["tenant", "waiter"].map(|name| server.child(name, 3 * MIB).unwrap());
     let device = Device::builder(Sim::new())
         .spill_to_host(8 * MIB)
         .build()
@@ -101,7 +111,7 @@ fn a_waker_may_pin_the_buffer_whose_eviction_made_room() {
         drop(same.pin(&stream).unwrap());
         assert_eq!(other.tier(), Some(Tier::Host));
     };
-    wakes(&budget, MIB, pin, || buffer.move_to(Tier::Host).unwrap());
+    wakes(&waiter, MIB, pin, || buffer.move_to(Tier::Host).unwrap());
 }
 
 #[test]
