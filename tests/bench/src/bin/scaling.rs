@@ -1,8 +1,10 @@
 //! What calls cost at 1, 10 and 100 times the size, in CPU time on the simulator.
 //!
-//! Usage: `scaling [WORD]`, for just the rows that have the word in their name.
+//! Usage: `scaling [WORD [SIZE]]`, for just the rows that have the word in their name, starting at
+//! another size than 1,000.
 
 use cpu_time::ProcessTime;
+use std::num::NonZeroU16;
 use std::time::Duration;
 use stowmem::sim::Sim;
 use stowmem::{
@@ -11,13 +13,31 @@ use stowmem::{
 };
 
 const PAGE: u64 = 4 * KIB;
-const SIZES: [u64; 3] = [1_000, 10_000, 100_000];
 const CALLS: u64 = 200;
 
 /// The time of one call, among so many of whatever the row names.
 type Row = fn(u64) -> Result<Duration, Error>;
 
-const ROWS: [(&str, Row); 17] = [
+const ROWS: [(&str, Row); 22] = [
+    (
+        "`trim` of one freed page, among live blocks",
+        trimming_again,
+    ),
+    ("`trim`, for each block, with all but one freed", |count| {
+        trimming(count, usize::MAX)
+    }),
+    (
+        "`trim`, for each block, with every other one freed",
+        |count| trimming(count, 2),
+    ),
+    (
+        "`trim`, for each block that a class pool holds idle",
+        trimming_classes,
+    ),
+    (
+        "`trim`, for each buffer that it evicts",
+        trimming_spillables,
+    ),
     ("`back(..len)` of one more page, among pages", growing),
     (
         "`release` on a busy stream, among released pages",
@@ -81,6 +101,62 @@ fn time_after(
     let start = ProcessTime::now();
     (count..count + CALLS).try_for_each(call)?;
     Ok(start.elapsed() / CALLS as u32)
+}
+
+/// One trim of all that can go, shared among `count` blocks.
+fn time_to_trim_each(count: u64, stream: &Stream) -> Result<Duration, Error> {
+    let start = ProcessTime::now();
+    assert!(stream.device().trim(0)? > 0);
+    Ok(start.elapsed() / count as u32)
+}
+
+fn mixed_sizes(count: u64) -> impl Iterator<Item = u64> {
+    let mut rng = fastrand::Rng::with_seed(count);
+    (0..count).map(move |_| rng.u64(1..2 * PAGE))
+}
+
+fn trimming_again(count: u64) -> Result<Duration, Error> {
+    let stream = stream(Limit::Unlimited)?;
+    let blocks = (0..count).map(|_| stream.alloc(PAGE));
+    let _kept: Vec<_> = blocks.collect::<Result<_, _>>()?;
+    time_after(1, |_| {
+        drop(stream.alloc(PAGE)?);
+        stream.device().trim(0).map(drop)
+    })
+}
+
+/// Frees all but every `stride`th block.
+fn trimming(count: u64, stride: usize) -> Result<Duration, Error> {
+    let stream = stream(Limit::Unlimited)?;
+    let blocks = mixed_sizes(count).map(|size| stream.alloc(size));
+    let blocks: Vec<_> = blocks.collect::<Result<_, _>>()?;
+    let _kept: Vec<_> = blocks.into_iter().step_by(stride).collect();
+    time_to_trim_each(count, &stream)
+}
+
+fn trimming_classes(count: u64) -> Result<Duration, Error> {
+    let stream = stream(Limit::Unlimited)?;
+    let pool = ClassPool::builder(&stream.device()).build()?;
+    let blocks = mixed_sizes(count).map(|size| pool.alloc(&stream, size));
+    drop(blocks.collect::<Result<Vec<_>, _>>()?);
+    time_to_trim_each(count, &stream)
+}
+
+fn trimming_spillables(count: u64) -> Result<Duration, Error> {
+    let stream = stream(Limit::Unlimited)?;
+    let buffers = mixed_sizes(count).map(|size| stream.spillable_zeros(size));
+    let mut buffers: Vec<_> = buffers.collect::<Result<_, _>>()?;
+    scatter(&mut buffers, &stream)?;
+    time_to_trim_each(count, &stream)
+}
+
+/// Pins the buffers in two orders, so that their ages say nothing of their places.
+fn scatter(buffers: &mut [Spillable], stream: &Stream) -> Result<(), Error> {
+    for _ in 0..2 {
+        (buffers.iter()).try_for_each(|it| it.pin(stream).map(drop))?;
+        fastrand::Rng::with_seed(buffers.len() as u64).shuffle(buffers);
+    }
+    Ok(())
 }
 
 fn growing(count: u64) -> Result<Duration, Error> {
@@ -224,10 +300,7 @@ fn scattered(count: u64) -> Result<Duration, Error> {
     let stream = stream(count * PAGE)?;
     let buffers = (0..count).map(|_| stream.spillable_zeros(PAGE));
     let mut buffers: Vec<Spillable> = buffers.collect::<Result<_, _>>()?;
-    for _ in 0..2 {
-        (buffers.iter()).try_for_each(|it| it.pin(&stream).map(drop))?;
-        fastrand::Rng::with_seed(count).shuffle(&mut buffers);
-    }
+    scatter(&mut buffers, &stream)?;
     time_after(0, |_| stream.alloc(16 * PAGE).map(|it| kept.push(it)))
 }
 
@@ -246,13 +319,17 @@ fn sleeping(count: u64) -> Result<Duration, Error> {
     })
 }
 
-fn main() -> Result<(), Error> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     let word = std::env::args().nth(1).unwrap_or_default();
-    println!("| One call, in µs | 1,000 | 10,000 | 100,000 |\n|---|--:|--:|--:|");
+    let least = std::env::args().nth(2).map_or(Ok(1_000), |it| {
+        it.parse::<NonZeroU16>().map(NonZeroU16::get)
+    })?;
+    let [small, medium, large] = [1, 10, 100].map(|times| times * u64::from(least));
+    println!("| One call, in µs | {small} | {medium} | {large} |\n|---|--:|--:|--:|");
     for (name, row) in ROWS.into_iter().filter(|it| it.0.contains(&word)) {
         print!("| {name} |");
-        for count in SIZES {
-            print!(" {:.1} |", row(count)?.as_secs_f64() * 1e6);
+        for count in [small, medium, large] {
+            print!(" {:.2} |", row(count)?.as_secs_f64() * 1e6);
         }
         println!();
     }
