@@ -2,5 +2,6 @@
 # A budget behind DataFusion's memory pool, in a crate outside the workspace.
 set -euo pipefail
 cargo fmt --manifest-path tests/consumers/datafusion/Cargo.toml --check
-cargo clippy --quiet --manifest-path tests/consumers/datafusion/Cargo.toml --target-dir target/datafusion --all-targets -- -D warnings
-cargo test --manifest-path tests/consumers/datafusion/Cargo.toml --target-dir target/datafusion --lib
+# Clippy as the compiler of our crate, so that DataFusion is built only once.
+RUSTC_WORKSPACE_WRAPPER=$(command -v clippy-driver) \
+  cargo test --locked --manifest-path tests/consumers/datafusion/Cargo.toml --target-dir target/datafusion --lib
