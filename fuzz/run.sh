@@ -30,5 +30,5 @@ for target; do
         -max_total_time="$seconds" -runs="${STOWMEM_FUZZ_RUNS:--1}" -timeout=120 \
         -artifact_prefix="artifacts/$target/" \
         2>"$log" || { tail -n 40 "$log"; exit 1; }
-    echo "$target: $(tail -n 2 "$log")"
+    echo "$target: $(grep -E '^(Done|reached)' "$log")"
 done
