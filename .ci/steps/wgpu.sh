@@ -5,5 +5,5 @@ set -euo pipefail
 cd examples/wgpu
 cargo fmt --check
 # Clippy as the compiler of our crate, so that wgpu is built only once.
-CARGO_PROFILE_DEV_DEBUG=0 RUSTC_WORKSPACE_WRAPPER=$(command -v clippy-driver) \
+CARGO_PROFILE_DEV_DEBUG=0 RUSTC_WORKSPACE_WRAPPER=clippy-driver \
   cargo run --quiet --target-dir ../../target/wgpu
