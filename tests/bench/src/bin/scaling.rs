@@ -20,7 +20,7 @@ type Row = fn(u64) -> Result<Duration, Error>;
 
 const ROWS: [(&str, Row); 22] = [
     (
-        "`trim` of one freed page, among live blocks",
+        "Allocating a page, freeing it and a `trim`, among live blocks",
         trimming_again,
     ),
     ("`trim`, for each block, with all but one freed", |count| {
